@@ -1,0 +1,3 @@
+//! Generates the driver bindings and compiles the kernels.
+
+fn main() {}
