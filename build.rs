@@ -1,3 +1,49 @@
-//! Generates the driver bindings and compiles the kernels.
+//! Generates the driver bindings with their asserts, and compiles the kernels.
 
-fn main() {}
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::{env, fs};
+
+use cuda_replay_build::abi::Bindings;
+use cuda_replay_build::{Toolkit, Version};
+
+fn main() -> ExitCode {
+    match build() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn build() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=wrapper.h");
+    let root = env::var("CARGO_MANIFEST_DIR")?;
+    println!("cargo::metadata=include={root}/kernels/include");
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    let toolkit = Toolkit::find()?;
+    let bindings = Bindings::generate(&toolkit, include_str!("wrapper.h"))?;
+    bindings.assert_in_c(&mut cc::Build::new(), &out)?;
+    fs::write(out.join("types.rs"), &bindings.types)?;
+    fs::write(out.join("asserts.rs"), bindings.rust_asserts())?;
+    fs::write(out.join("functions.rs"), bindings.rust_functions())?;
+    declare_releases(toolkit.version());
+    Ok(())
+}
+
+/// Sets `cfg(cuda_at_least = "X.Y")` for every release up to the header's.
+fn declare_releases(header: Version) {
+    println!("cargo::rustc-check-cfg=cfg(cuda_at_least, values(any()))");
+    for major in Version::OLDEST_SUPPORTED.major()..=header.major() {
+        let last = if major == header.major() {
+            header.minor()
+        } else {
+            9
+        };
+        for minor in 0..=last {
+            println!("cargo::rustc-cfg=cuda_at_least=\"{major}.{minor}\"");
+        }
+    }
+}

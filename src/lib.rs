@@ -1,1 +1,3 @@
 //! CUDA graphs with eager meaning.
+
+pub mod sys;

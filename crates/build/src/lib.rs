@@ -1,1 +1,10 @@
-//! Build-script support for cuda-replay.
+//! Build-script support for cuda-replay and the crates that depend on it: finds the CUDA toolkit,
+//! reads its ABI, compiles kernels and generates their launchers.
+
+pub mod abi;
+mod kernels;
+mod toolkit;
+
+#[allow(unused_imports)]
+pub use kernels::*;
+pub use toolkit::{Toolkit, ToolkitError, Version};
