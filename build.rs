@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::{env, fs};
 
 use cuda_replay_build::abi::Bindings;
-use cuda_replay_build::{Toolkit, Version};
+use cuda_replay_build::{Kernels, Toolkit, Version};
 
 fn main() -> ExitCode {
     match build() {
@@ -30,6 +30,9 @@ fn build() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("asserts.rs"), bindings.rust_asserts())?;
     fs::write(out.join("functions.rs"), bindings.rust_functions())?;
     declare_releases(toolkit.version());
+    if env::var_os("CARGO_FEATURE_KERNELS").is_some() {
+        Kernels::new().folder("kernels").try_compile()?;
+    }
     Ok(())
 }
 

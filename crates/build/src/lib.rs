@@ -5,6 +5,5 @@ pub mod abi;
 mod kernels;
 mod toolkit;
 
-#[allow(unused_imports)]
-pub use kernels::*;
+pub use kernels::{KernelError, Kernels};
 pub use toolkit::{Toolkit, ToolkitError, Version};
