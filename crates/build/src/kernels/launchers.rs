@@ -40,13 +40,18 @@ pub struct Kernels {{
 
 {ALLOW}
 impl Kernels {{
-    /// Loads the kernels on `device`.
-    #[allow(unused_variables)]
-    pub fn load(device: &::cuda_replay::Device) -> ::cuda_replay::Result<Self> {{
+    /// The fatbin, for another library to load.
+    pub fn image() -> &'static [u8] {{
         #[repr(C, align(16))]
         struct Aligned<T: ?Sized>(T);
         static IMAGE: &Aligned<[u8]> = &Aligned({image});
-        let module = ::cuda_replay::Module::load(device, &IMAGE.0)?;
+        &IMAGE.0
+    }}
+
+    /// Loads the kernels on `device`.
+    #[allow(unused_variables)]
+    pub fn load(device: &::cuda_replay::Device) -> ::cuda_replay::Result<Self> {{
+        let module = ::cuda_replay::Module::load(device, Self::image())?;
         Ok(Self {{
 {loads}        }})
     }}
@@ -181,7 +186,7 @@ fn rust_type(ty: &Type) -> String {
 }
 
 fn method_name(kernel: &Kernel) -> String {
-    identifier(&kernel.name, &["load".into(), "clone".into()])
+    identifier(&kernel.name, &["load", "image", "clone"].map(String::from))
 }
 
 /// Adds underscores to a C++ name until Rust can use it.
