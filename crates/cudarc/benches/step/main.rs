@@ -1,0 +1,3 @@
+//! The `step/` and `loop/` cases.
+
+fn main() {}
