@@ -6,9 +6,10 @@ use std::{fmt, mem, ptr};
 
 use libloading::Library;
 
-use super::{CallError, FUNCTIONS, LoadError};
+use super::{CUresult, CallError, FUNCTIONS, LoadError};
 
 type Slot = Option<unsafe extern "C" fn()>;
+type Hook = Box<dyn Fn(&'static Function) -> Result<(), CUresult> + Send + Sync>;
 
 /// A function of the driver API, at one version of its ABI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +28,7 @@ pub struct Function {
 /// A function that the driver lacks returns [`CallError::Missing`] when it is called.
 pub struct Driver {
     slots: Box<[Slot]>,
+    hook: Option<Hook>,
     _library: Option<Library>,
 }
 
@@ -59,15 +61,15 @@ impl Driver {
             cause: cause.to_string(),
         })?;
         // SAFETY: the caller vouches for the symbols, and the table keeps their library open.
-        let Self { slots, .. } = unsafe {
+        let table = unsafe {
             Self::from_fn(|function| {
                 let symbol = library.get::<*const c_void>(function.symbol.as_bytes());
                 symbol.map_or(ptr::null(), |address| *address)
             })
         };
         Ok(Self {
-            slots,
             _library: Some(library),
+            ..table
         })
     }
 
@@ -81,6 +83,25 @@ impl Driver {
         let to_slot = |address| unsafe { mem::transmute::<*const c_void, Slot>(address) };
         Self {
             slots: FUNCTIONS.iter().map(find).map(to_slot).collect(),
+            hook: None,
+            _library: None,
+        }
+    }
+
+    /// The same functions, with `hook` run before each call, so that a test can count calls or
+    /// inject faults. If the hook returns a code, the call is not made and fails with it.
+    ///
+    /// # Safety
+    ///
+    /// Callers take a failed wait to mean that the device has stopped. A hook must not fail one
+    /// while a real device still uses host memory.
+    pub unsafe fn intercept(
+        &'static self,
+        hook: impl Fn(&'static Function) -> Result<(), CUresult> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            slots: self.slots.clone(),
+            hook: Some(Box::new(hook)),
             _library: None,
         }
     }
@@ -96,10 +117,12 @@ impl Driver {
 
     #[inline]
     pub(super) fn slot(&self, index: usize) -> Result<unsafe extern "C" fn(), CallError> {
-        self.slots[index].ok_or_else(|| {
-            let Function { symbol, since, .. } = FUNCTIONS[index];
-            CallError::Missing { symbol, since }
-        })
+        let function @ &Function { symbol, since, .. } = &FUNCTIONS[index];
+        let address = self.slots[index].ok_or(CallError::Missing { symbol, since })?;
+        if let Some(hook) = &self.hook {
+            hook(function).map_err(|code| CallError::Failed { symbol, code })?;
+        }
+        Ok(address)
     }
 }
 
