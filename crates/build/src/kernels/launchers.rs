@@ -70,16 +70,14 @@ fn field(kernel: &Kernel) -> String {
 }
 
 fn load(kernel: &Kernel) -> String {
-    let (field, lookup) = (
-        method_name(kernel),
-        format!("module.kernel({:?})?", kernel.name),
-    );
-    if kernel.waiting != Waiting::Always {
-        return format!("            {field}: {lookup},\n");
-    }
+    let (field, name, arity) = (method_name(kernel), &kernel.name, kernel.parameters.len());
+    let (proof, vouch) = match kernel.waiting {
+        Waiting::Always => (", and that every path waits", ".assume_waits()"),
+        _ => ("", ""),
+    };
     format!(
-        "            // SAFETY: the build proved from its PTX that every path waits.
-            {field}: unsafe {{ {lookup}.assume_waits() }},\n"
+        "            // SAFETY: the build read from the PTX how many parameters it has{proof}.
+            {field}: unsafe {{ module.kernel_with_arity({name:?}, {arity})?{vouch} }},\n"
     )
 }
 

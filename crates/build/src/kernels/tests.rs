@@ -48,7 +48,7 @@ fn assert_has(text: &str, parts: &[&str]) {
 fn qualifies(built: &Built, kernel: &str) -> bool {
     built
         .launchers
-        .contains(&format!("module.kernel({kernel:?})?.assume_waits()"))
+        .contains(&format!("({kernel:?}, 4)?.assume_waits()"))
 }
 
 const TYPES: &str = r#"
