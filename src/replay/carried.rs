@@ -1,0 +1,147 @@
+//! The state that a frozen graph or a device body may change.
+
+use std::sync::Arc;
+
+use crate::driver::{Allocation, Buffer, Mapped, Pinned};
+
+/// Device memory, and nothing else that changes.
+///
+/// A frozen graph or a device body runs its closure to record it, and never again. So the closure
+/// is `Fn`, and the only state that it can change is a `Carried` value. Declare one with
+/// [`carried!`](crate::carried), or use a tuple. Buffers in it may be swapped.
+///
+/// Implement it by hand only for a type whose host fields the closure cannot change.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not device memory, so a frozen graph or a device body cannot carry it",
+    note = "keep a value that changes in a `Buffer`, or run the step through a `Replayer`"
+)]
+pub trait Carried {
+    /// Calls `visit` on each field that holds memory, always in the same order.
+    fn visit(&mut self, visitor: &mut Visitor<'_>);
+}
+
+/// Passed through [`Carried::visit`] to each buffer.
+pub struct Visitor<'a>(&'a mut dyn FnMut(Slot<'_>));
+
+/// A place that holds an allocation.
+pub(super) enum Slot<'a> {
+    /// Any other buffer's allocation may be put here.
+    Movable(&'a mut Arc<Allocation>),
+    /// The host, or a running loop, knows this one by its address.
+    Fixed(&'a Arc<Allocation>),
+}
+
+impl Slot<'_> {
+    pub(super) fn allocation(&self) -> &Arc<Allocation> {
+        match self {
+            Self::Movable(allocation) => allocation,
+            Self::Fixed(allocation) => allocation,
+        }
+    }
+}
+
+impl Visitor<'_> {
+    pub(super) fn fixed(&mut self, allocation: &Arc<Allocation>) {
+        (self.0)(Slot::Fixed(allocation));
+    }
+}
+
+pub(super) fn for_each_slot(
+    carried: &mut (impl Carried + ?Sized),
+    mut visit: impl FnMut(Slot<'_>),
+) {
+    carried.visit(&mut Visitor(&mut visit));
+}
+
+/// Defines a struct and makes it [`Carried`]. A field of host state does not compile.
+///
+/// ```
+/// use cuda_replay::{Buffer, Condition, carried};
+///
+/// carried! {
+///     /// What a decode loop changes.
+///     pub struct State {
+///         pub position: Buffer<u32>,
+///         pub layers: Vec<Buffer<f32>>,
+///         pub more: Condition,
+///     }
+/// }
+/// ```
+#[macro_export]
+macro_rules! carried {
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis struct $name:ident {
+            $($(#[$field_attribute:meta])* $field_visibility:vis $field:ident: $ty:ty),* $(,)?
+        }
+    ) => {
+        $(#[$attribute])*
+        $visibility struct $name {
+            $($(#[$field_attribute])* $field_visibility $field: $ty),*
+        }
+
+        impl $crate::Carried for $name {
+            fn visit(&mut self, _visitor: &mut $crate::Visitor<'_>) {
+                $($crate::Carried::visit(&mut self.$field, _visitor);)*
+            }
+        }
+    };
+}
+
+impl<T> Carried for Buffer<T> {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        (visitor.0)(Slot::Movable(&mut self.allocation));
+    }
+}
+
+impl<T> Carried for Mapped<T> {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        visitor.fixed(&self.allocation);
+    }
+}
+
+impl<T> Carried for Pinned<T> {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        visitor.fixed(&self.allocation);
+    }
+}
+
+macro_rules! containers {
+    ($([$($generics:tt)*] $container:ty: |$this:ident| $items:expr;)*) => {$(
+        impl<$($generics)*> Carried for $container {
+            fn visit(&mut self, visitor: &mut Visitor<'_>) {
+                let $this = self;
+                $items.into_iter().for_each(|item: &mut C| item.visit(visitor));
+            }
+        }
+    )*};
+}
+
+containers! {
+    [C: Carried + ?Sized] &mut C: |this| [&mut **this];
+    [C: Carried + ?Sized] Box<C>: |this| [&mut **this];
+    [C: Carried] Option<C>: |this| this;
+    [C: Carried] Vec<C>: |this| this;
+    [C: Carried] [C]: |this| this;
+    [C: Carried, const N: usize] [C; N]: |this| this;
+}
+
+macro_rules! tuples {
+    ($(($($index:tt $member:ident),*))*) => {$(
+        impl<$($member: Carried),*> Carried for ($($member,)*) {
+            fn visit(&mut self, _visitor: &mut Visitor<'_>) {
+                $(self.$index.visit(_visitor);)*
+            }
+        }
+    )*};
+}
+
+tuples! {
+    ()
+    (0 A)
+    (0 A, 1 B)
+    (0 A, 1 B, 2 C)
+    (0 A, 1 B, 2 C, 3 D)
+    (0 A, 1 B, 2 C, 3 D, 4 E)
+    (0 A, 1 B, 2 C, 3 D, 4 E, 5 F)
+}
