@@ -1,0 +1,98 @@
+//! Random programs give the same bits on the CPU, launched eagerly, and replayed.
+
+mod on_device;
+mod on_host;
+mod program;
+
+use cuda_replay::{Graph, Queue, Replayer, Result, Stats};
+
+use crate::support::{Gpu, on_threads, scaled};
+use on_device::{Interpreter, State};
+use program::Program;
+
+/// Enough for a step to be run eagerly, built, and then launched again or patched.
+const STEPS: u32 = 4;
+/// Small programs leave the GPU and the host waiting for each other, which threads overlap.
+const THREADS: usize = 4;
+
+/// Checks the program of each seed, and returns the counts of both streams' Replayers.
+fn compare(gpu: &Gpu, seeds: impl Iterator<Item = u64>) -> Result<[Stats; 2]> {
+    // Programs share the caches, so that one program's graphs meet another's recordings.
+    let mut lanes = [
+        (gpu.stream()?, Replayer::new()),
+        (gpu.stream()?, Replayer::new()),
+    ];
+    let mut state = State::new(&mut lanes[0].0)?;
+    for seed in seeds {
+        let program = Program::generate(seed, true);
+        let expected = on_host::run(&program, 0..STEPS);
+        for replayed in [false, true] {
+            let case = || format!("seed {seed}, replayed: {replayed}, {program:?}");
+            state.reset(&mut lanes[0].0)?;
+            for step in 0..STEPS {
+                for (lane, operations) in &program.phases {
+                    let (stream, replayer) = &mut lanes[*lane];
+                    let mut run =
+                        |q: &mut Queue| Interpreter { gpu, step }.run(q, &mut state, operations);
+                    let result = if replayed {
+                        replayer.run(stream, run)
+                    } else {
+                        run(&mut stream.queue())
+                    };
+                    result.unwrap_or_else(|error| panic!("{error}: {}", case()));
+                }
+            }
+            assert!(state.read(&mut lanes[1].0)? == expected, "{}", case());
+        }
+    }
+    Ok(lanes.map(|(_, replayer)| replayer.stats()))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn random_programs_give_the_same_bits_eagerly_and_replayed() -> Result<()> {
+    let (gpu, programs) = (&Gpu::take()?, scaled(10_000) as u64);
+    let stats = on_threads(THREADS, |first| {
+        compare(gpu, (first as u64..programs).step_by(THREADS))
+    })?
+    .concat();
+
+    println!("{stats:?}");
+    let total = |count: fn(&Stats) -> u64| stats.iter().map(count).sum::<u64>();
+    assert!(total(|s| s.builds) > 0 && total(|s| s.hits) > 0 && total(|s| s.patches) > 0);
+    assert_eq!(
+        total(|s| s.fallbacks.build_failed + s.fallbacks.launch_failed),
+        0
+    );
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn random_programs_give_the_same_bits_frozen() -> Result<()> {
+    let gpu = Gpu::take()?;
+    let mut streams = [gpu.stream()?, gpu.stream()?];
+    let mut state = State::new(&mut streams[0])?;
+    let interpreter = Interpreter { gpu: &gpu, step: 0 };
+    for seed in 0..scaled(1000) as u64 {
+        let program = Program::generate(seed, false);
+        state.reset(&mut streams[0])?;
+        let whole = |q: &mut Queue, state: &mut State| {
+            program
+                .phases
+                .iter()
+                .try_for_each(|(_, operations)| interpreter.run(q, state, operations))
+        };
+        let launched = Graph::freeze(&mut streams[0], &mut state, whole).and_then(|mut graph| {
+            [0, 1, 1]
+                .into_iter()
+                .try_for_each(|lane| graph.launch(&mut streams[lane], &mut state))
+        });
+        launched.unwrap_or_else(|error| panic!("{error}: seed {seed}, {program:?}"));
+        assert!(
+            state.read(&mut streams[0])? == on_host::run(&program, [0; 3]),
+            "seed {seed}, {program:?}"
+        );
+    }
+    Ok(())
+}
