@@ -46,8 +46,8 @@ pub use driver::{
 };
 pub use error::{Error, Result};
 pub use replay::{
-    Argument, Carried, Condition, Edge, Explanation, Fallbacks, Graph, Limits, Outcome, Queue,
-    Replayer, Segment, Stats, Visitor,
+    Argument, Carried, Condition, Edge, Explanation, Fallbacks, Foreign, Graph, Limits, Outcome, Queue,
+    Replayer, Segment, Stats, Visitor, audit,
 };
 
 /// Brings in the launchers that `cuda-replay-build` generated for the `.cu` file with this stem.

@@ -142,7 +142,7 @@ impl Device {
         output(|pool| unsafe { driver.cuDeviceGetDefaultMemPool(pool, self.ordinal() as c_int) })
     }
 
-    pub(super) fn location(&self) -> sys::CUmemLocation {
+    pub(crate) fn location(&self) -> sys::CUmemLocation {
         let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE.0 as c_int;
         // SAFETY: a location is its kind and then its id, however a header spells the second.
         unsafe { mem::transmute::<[c_int; 2], _>([kind, self.ordinal() as c_int]) }

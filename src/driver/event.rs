@@ -17,7 +17,7 @@ pub struct Event {
 impl Event {
     /// # Safety
     /// `stream` is a live stream of `device`.
-    pub(super) unsafe fn record(
+    pub(crate) unsafe fn record(
         device: &Device,
         stream: sys::CUstream,
         flags: CUevent_flags,

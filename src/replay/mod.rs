@@ -20,6 +20,7 @@ mod stats;
 pub use carried::{Carried, Visitor};
 pub use condition::{Condition, Outcome};
 pub use explain::{Edge, Explanation, Segment};
+pub use foreign::{Foreign, audit};
 pub use frozen::{Argument, Graph};
 pub use queue::Queue;
 pub use replayer::{Limits, Replayer};
