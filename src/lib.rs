@@ -31,6 +31,8 @@ extern crate self as cuda_replay;
 
 pub mod driver;
 mod error;
+#[cfg(feature = "kernels")]
+pub mod ops;
 mod plan;
 mod record;
 mod replay;

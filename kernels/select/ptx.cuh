@@ -1,0 +1,93 @@
+// The instructions that CUDA C++ does not spell. Before sm_90 a cluster is one block.
+#pragma once
+
+#include <stdint.h>
+
+namespace cuda_replay::ptx {
+
+template <typename T>
+__device__ __forceinline__ T& dynamic_shared() {
+    extern __shared__ uint4 memory[];
+    return *reinterpret_cast<T*>(memory);
+}
+
+// Within two units in the last place, and 0 below 2^-126.
+__device__ __forceinline__ float exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+#if __CUDA_ARCH__ >= 900
+
+constexpr bool HAS_CLUSTERS = true;
+
+__device__ __forceinline__ uint32_t address(const void* shared) {
+    return uint32_t(__cvta_generic_to_shared(shared));
+}
+
+__device__ __forceinline__ uint32_t address_in(unsigned block, const void* shared) {
+    uint32_t remote;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address(shared)), "r"(block));
+    return remote;
+}
+
+// Prepares a barrier for one local arrival a phase, and for other blocks' stores.
+__device__ __forceinline__ void init_barrier(uint64_t* barrier) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address(barrier)) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_arrive() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() {
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void expect_bytes(uint64_t* barrier, unsigned bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :: "r"(address(barrier)), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_phase(uint64_t* barrier, unsigned parity) {
+    unsigned done;
+    do {
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                     "  selp.u32 %0, 1, 0, p; }"
+                     : "=r"(done) : "r"(address(barrier)), "r"(parity) : "memory");
+    } while (!done);
+}
+
+// Stores to `block`'s copy of `place`, and counts the bytes on its copy of `barrier`.
+__device__ __forceinline__ void store_in(unsigned block, uint64_t* place, uint64_t value,
+                                         uint64_t* barrier) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                 :: "r"(address_in(block, place)), "l"(value), "r"(address_in(block, barrier))
+                 : "memory");
+}
+
+__device__ __forceinline__ void store_in(unsigned block, uint4* place, uint4 value,
+                                         uint64_t* barrier) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+                 " [%0], {%1, %2, %3, %4}, [%5];"
+                 :: "r"(address_in(block, place)), "r"(value.x), "r"(value.y), "r"(value.z),
+                    "r"(value.w), "r"(address_in(block, barrier))
+                 : "memory");
+}
+
+#else
+
+constexpr bool HAS_CLUSTERS = false;
+
+__device__ inline void init_barrier(uint64_t*) {}
+__device__ inline void cluster_arrive() {}
+__device__ inline void cluster_wait() {}
+__device__ inline void expect_bytes(uint64_t*, unsigned) {}
+__device__ inline void wait_for_phase(uint64_t*, unsigned) {}
+template <typename T>
+__device__ void store_in(unsigned, T*, T, uint64_t*) {}
+
+#endif
+
+}  // namespace cuda_replay::ptx
