@@ -225,9 +225,14 @@ impl Queue<'_> {
             .err();
         restored?;
         match (error, refusal, self.mode()) {
-            (Some(error @ (Error::ControlFlow { .. } | Error::DriverTooOld { .. })), ..) => {
-                Err(error)
-            }
+            (
+                Some(
+                    error @ (Error::ControlFlow { .. }
+                    | Error::DriverTooOld { .. }
+                    | Error::Mismatch { .. }),
+                ),
+                ..,
+            ) => Err(error),
             (error, refusal, Mode::Step | Mode::Checked) => {
                 let reason = refusal
                     .or(error.map(|error| error.to_string()))
