@@ -149,6 +149,12 @@ impl Toolkit {
         &self.include_dirs
     }
 
+    /// Also searches `folder` for headers, after the toolkit's own.
+    pub fn with_include_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.include_dirs.push(folder.into());
+        self
+    }
+
     /// The path of `cuda.h`.
     pub fn cuda_h(&self) -> PathBuf {
         self.include_dirs[0].join("cuda.h")

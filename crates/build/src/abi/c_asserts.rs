@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Abi, Record, Type, rust};
+use super::{Abi, Record, Type, is_unnamed, rust};
 
 struct Writer<'a> {
     abi: &'a Abi,
@@ -60,11 +60,6 @@ pub(super) fn asserts(abi: &Abi, header: &str) -> String {
     "#define PASTE(a, b) a##b\n#define MEANS(name, symbol) PASTE(name##_means_, symbol)\n"
         .to_owned()
         + &writer.source
-}
-
-/// Whether bindgen made this name up, so that C reaches the type only through its parent.
-fn is_unnamed(name: &str) -> bool {
-    name.contains("_bindgen_ty_")
 }
 
 impl Writer<'_> {

@@ -14,6 +14,7 @@ use std::{fmt, fs, io};
 use crate::Toolkit;
 pub use model::{
     Abi, Class, Field, Function, Layout, Parameter, Record, Scalar, Shape, Signature, Type,
+    is_unnamed,
 };
 pub use symbols::split_version;
 

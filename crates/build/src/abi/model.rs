@@ -25,6 +25,19 @@ pub struct Abi {
 }
 
 impl Abi {
+    /// A release that declares nothing yet.
+    pub fn empty(version: Version) -> Self {
+        Self {
+            version,
+            functions: BTreeMap::new(),
+            renames: BTreeMap::new(),
+            records: BTreeMap::new(),
+            enums: BTreeMap::new(),
+            constants: BTreeMap::new(),
+            aliases: BTreeMap::new(),
+        }
+    }
+
     /// Follows typedefs until `ty` is not one.
     pub fn resolve<'a>(&'a self, mut ty: &'a Type) -> &'a Type {
         while let Type::Named(name) = ty
@@ -103,6 +116,11 @@ pub struct Record {
     pub layout: Layout,
     /// Its fields in order.
     pub fields: Vec<Field>,
+}
+
+/// Whether bindgen made this record's name up, so that C reaches it only through its parent.
+pub fn is_unnamed(name: &str) -> bool {
+    name.contains("_bindgen_ty_")
 }
 
 /// A field of a [`Record`].

@@ -14,15 +14,7 @@ type Unplaced = BTreeMap<String, (Shape, Vec<Field>)>;
 /// The model, and the source of every item but the functions, which are bound at run time.
 pub(super) fn read(source: &str, version: Version) -> Result<(Abi, String), AbiError> {
     let file = syn::parse_file(source).map_err(|error| AbiError::Parse(error.to_string()))?;
-    let mut abi = Abi {
-        version,
-        functions: BTreeMap::new(),
-        renames: BTreeMap::new(),
-        records: BTreeMap::new(),
-        enums: BTreeMap::new(),
-        constants: BTreeMap::new(),
-        aliases: BTreeMap::new(),
-    };
+    let mut abi = Abi::empty(version);
     let (mut unplaced, mut types) = (Unplaced::new(), String::new());
     for item in &file.items {
         let text = || item.to_token_stream().to_string();
