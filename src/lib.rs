@@ -29,6 +29,8 @@
 // Generated launchers name the crate, here as in any other.
 extern crate self as cuda_replay;
 
+#[cfg(feature = "kernels")]
+pub mod decode;
 pub mod driver;
 mod error;
 #[cfg(feature = "kernels")]
@@ -48,8 +50,8 @@ pub use driver::{
 };
 pub use error::{Error, Result};
 pub use replay::{
-    Argument, Carried, Condition, Edge, Explanation, Fallbacks, Foreign, Graph, Limits, Outcome, Queue,
-    Replayer, Segment, Stats, Visitor, audit,
+    Argument, Carried, Condition, Edge, Explanation, Fallbacks, Foreign, Graph, Limits, Outcome,
+    Queue, Replayer, Segment, Stats, Visitor, audit,
 };
 
 /// Brings in the launchers that `cuda-replay-build` generated for the `.cu` file with this stem.

@@ -1,0 +1,121 @@
+//! What the decode loop adds to a step, and how soon it stops, with no model in it.
+
+use cuda_replay::decode::{Config, Decoder, Request, Step};
+use cuda_replay::ops::{Draw, Rows, Sampler, Settings};
+use cuda_replay::{Buffer, Condition, Graph, LaunchConfig, Result, Stream};
+use std::thread;
+use std::time::Instant;
+use test_support::bench::{Bench, elapsed_us, median_of};
+use test_support::kernels::toy_model::Kernels;
+
+const VOCABULARY: usize = 32_000;
+const STEPS: usize = 2000;
+
+fn main() -> Result<()> {
+    let bench = Bench::from_args()?;
+    let mut stream = Stream::new(bench.device())?;
+    for rows in [1, 64] {
+        let case = format!("decode/step/b{rows}");
+        if bench.wants(&case) {
+            let bare = bare_step_us(&mut stream, rows)?;
+            bench.report(&case, step_us(&mut stream, rows)?, "bare loop", Some(bare));
+        }
+    }
+    if bench.wants("decode/cancel") {
+        bench.report("decode/cancel", cancel_us(&mut stream)?, "none", None);
+    }
+    Ok(())
+}
+
+fn request() -> Request<'static> {
+    Request {
+        prompt: &[0],
+        sampling: Settings::greedy(),
+        ..Request::default()
+    }
+}
+
+fn step_us(stream: &mut Stream, rows: usize) -> Result<f64> {
+    let config = Config::new(rows, VOCABULARY, STEPS + 1);
+    let mut decoder = Decoder::new(stream, config, (), |_, (), _: Step| Ok(()))?;
+    median_of(9, || {
+        let _readers = (0..rows)
+            .map(|row| decoder.admit(stream, row, &request()))
+            .collect::<Result<Vec<_>>>()?;
+        stream.synchronize()?;
+        Ok(elapsed_us(|| decoder.run(stream).map(drop))? / STEPS as f64)
+    })
+}
+
+/// From a reader's cancel to the end of its tokens.
+fn cancel_us(stream: &mut Stream) -> Result<f64> {
+    let config = Config::new(1, VOCABULARY, 1 << 20);
+    let mut decoder = Decoder::new(stream, config, (), |_, (), _: Step| Ok(()))?;
+    median_of(21, || {
+        let mut tokens = decoder.admit(stream, 0, &request())?;
+        let reader = thread::spawn(move || {
+            tokens.nth(100);
+            let start = Instant::now();
+            tokens.cancel();
+            tokens.for_each(drop);
+            start.elapsed().as_secs_f64() * 1e6
+        });
+        decoder.run(stream)?;
+        Ok(reader.join().expect("the reader does not panic"))
+    })
+}
+
+cuda_replay::carried! {
+    struct Bare {
+        sampler: Sampler,
+        draws: Buffer<Draw>,
+        steps: Buffer<u32>,
+        go: Condition,
+    }
+}
+
+/// A device loop that samples and counts, and neither streams nor can be cancelled.
+fn bare_step_us(stream: &mut Stream, rows: usize) -> Result<f64> {
+    let kernels = Kernels::load(stream.device())?;
+    let logits = stream.zeros::<f32>(rows * VOCABULARY)?;
+    let mut bare = Bare {
+        sampler: Sampler::new(stream, rows, VOCABULARY)?,
+        draws: stream.zeros(rows)?,
+        steps: stream.zeros(1)?,
+        go: Condition::new(stream, 1)?,
+    };
+    for row in 0..rows {
+        bare.sampler
+            .reset(&mut stream.queue(), row, &Settings::greedy(), &[])?;
+    }
+    let mut graph = Graph::freeze(stream, &mut bare, |q, bare| {
+        bare.go.set(q, 1)?;
+        q.repeat_while(
+            STEPS as u32,
+            bare,
+            |bare| &mut bare.go,
+            |q, bare| {
+                bare.sampler
+                    .sample(q, Rows::new(logits.view(), VOCABULARY)?, &mut bare.draws)?;
+                // SAFETY: one thread, and one element in each.
+                unsafe {
+                    kernels.count_steps(
+                        q,
+                        LaunchConfig::new(1, 1),
+                        STEPS as u32,
+                        &mut bare.steps,
+                        bare.go.flag_mut(),
+                    )
+                }
+            },
+        )
+    })?;
+    median_of(9, || {
+        let all = elapsed_us(|| {
+            graph
+                .launch(stream, &mut bare)
+                .and_then(|()| stream.synchronize())
+        })?;
+        Ok(all / STEPS as f64)
+    })
+}
