@@ -31,7 +31,7 @@ extern "C" __global__ void embed(Const<__nv_bfloat16> table, Const<float> freque
 
 // Makes queries, keys and values, turns the first two, and stores the last two in the token's cache
 // slot, unless that is negative. The weights' rows are ordered so that a pair is what turns together.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 5)
+extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
     project_heads(Const<__nv_bfloat16> weights, In<__nv_bfloat16> x, In<float> products, Product shape,
                   Heads heads, In<float> turns, In<int> slots, Out<__nv_bfloat16> queries,
                   Out<__nv_bfloat16> cache) {
@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 5)
 }
 
 // Adds the product to the residual stream.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 5)
+extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
     project_residual(Const<__nv_bfloat16> weights, In<__nv_bfloat16> x, In<float> products, Product shape,
                      Out<float> residual, Out<__nv_bfloat16> rounded) {
     project<Norm::None>(weights, x, products, shape, [&](Ready ready, int token, int pair) {
@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 5)
 }
 
 // SwiGLU, from weights whose gate and up rows alternate.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 5)
+extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
     project_gated(Const<__nv_bfloat16> weights, In<__nv_bfloat16> x, In<float> products, Product shape,
                   Out<__nv_bfloat16> gated) {
     project<Norm::Rms>(weights, x, products, shape, [&](Ready ready, int token, int pair) {
@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 5)
 }
 
 // Writes rows of `vocabulary` logits, leaving out the weights' padding.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 5)
+extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
     project_logits(Const<__nv_bfloat16> weights, In<__nv_bfloat16> x, In<float> products, Product shape,
                    int vocabulary, Out<float> logits) {
     project<Norm::Rms>(weights, x, products, shape, [&](Ready ready, int token, int pair) {

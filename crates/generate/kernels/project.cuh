@@ -76,14 +76,15 @@ __device__ void multiply_and_finish(Const<__nv_bfloat16> weights, In<__nv_bfloat
 
     const __nv_bfloat16* weight_row = weight_tile + lane() % 16 * PITCH + lane() / 16 * VECTOR;
     const __nv_bfloat16* input_row = input_tile + min(lane() % 8, tokens - 1) * PITCH + lane() / 8 * VECTOR;
-    float4 sum = {}, gram = {};
+    // Two chains of each, since a product must wait for the one before it in its chain.
+    float4 sums[2] = {}, grams[2] = {};
     while (true) {
         finish_copies();
 #pragma unroll
         for (int at = 0; at < SPAN; at += 32) {
             const uint4 input = load_matrices(input_row + at);
-            multiply(sum, load_matrices(weight_row + at), load_matrices(weight_row + at + 16), input);
-            if (norm == Norm::Rms) multiply(gram, {input.x, 0, input.y, 0}, {input.z, 0, input.w, 0}, input);
+            multiply(sums[at / 32 % 2], load_matrices(weight_row + at), load_matrices(weight_row + at + 16), input);
+            if (norm == Norm::Rms) multiply(grams[at / 32 % 2], {input.x, 0, input.y, 0}, {input.z, 0, input.w, 0}, input);
         }
         __syncwarp();
         start += warps * SPAN;
@@ -93,12 +94,12 @@ __device__ void multiply_and_finish(Const<__nv_bfloat16> weights, In<__nv_bfloat
     }
 
     const auto partial_of = [](int warp) { return reinterpret_cast<Partial*>(shared + warp * WEIGHT_TILE); };
-    float(&sums)[TILE_TOKENS][TILE_OUTPUTS] = partial_of(warp)->sums;
-    sums[2 * lane_pair()][lane_row()] = sum.x, sums[2 * lane_pair()][lane_row() + 8] = sum.z;
-    sums[2 * lane_pair() + 1][lane_row()] = sum.y, sums[2 * lane_pair() + 1][lane_row() + 8] = sum.w;
+    float *even = partial_of(warp)->sums[2 * lane_pair()], *odd = even + TILE_OUTPUTS;
+    even[lane_row()] = sums[0].x + sums[1].x, even[lane_row() + 8] = sums[0].z + sums[1].z;
+    odd[lane_row()] = sums[0].y + sums[1].y, odd[lane_row() + 8] = sums[0].w + sums[1].w;
     // The diagonal of the inputs times themselves is their sums of squares.
     if (norm == Norm::Rms && lane_pair() == lane_row() / 2) {
-        partial_of(warp)->squares[lane_row()] = lane_row() % 2 ? gram.y : gram.x;
+        partial_of(warp)->squares[lane_row()] = lane_row() % 2 ? grams[0].y + grams[1].y : grams[0].x + grams[1].x;
     }
     __syncthreads();
 
