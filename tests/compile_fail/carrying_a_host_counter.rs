@@ -1,0 +1,10 @@
+use cuda_replay::{Buffer, carried};
+
+carried! {
+    struct State {
+        x: Buffer<f32>,
+        position: u32,
+    }
+}
+
+fn main() {}
