@@ -44,7 +44,7 @@ macro_rules! require {
         }
     };
 }
-use require;
+pub(crate) use require;
 
 /// Refuses a view that has other than `each` elements for each of `rows`.
 fn require_len(what: &'static str, len: usize, rows: usize, each: usize) -> crate::Result<()> {
