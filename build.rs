@@ -1,7 +1,7 @@
 //! Generates the driver bindings with their asserts, and compiles the kernels.
 
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
@@ -23,17 +23,38 @@ fn build() -> Result<(), Box<dyn Error>> {
     let root = env::var("CARGO_MANIFEST_DIR")?;
     println!("cargo::metadata=include={root}/kernels/include");
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    let toolkit = Toolkit::find()?;
-    let bindings = Bindings::generate(&toolkit, include_str!("wrapper.h"))?;
-    bindings.assert_in_c(&mut cc::Build::new(), &out)?;
-    fs::write(out.join("types.rs"), &bindings.types)?;
-    fs::write(out.join("asserts.rs"), bindings.rust_asserts())?;
-    fs::write(out.join("functions.rs"), bindings.rust_functions())?;
-    declare_releases(toolkit.version());
+    println!("cargo::rerun-if-env-changed=DOCS_RS");
+    println!("cargo::rustc-check-cfg=cfg(snapshot)");
+    declare_releases(match env::var_os("DOCS_RS") {
+        Some(_) => copy_snapshot(&out)?,
+        None => generate(&out)?,
+    });
     if env::var_os("CARGO_FEATURE_KERNELS").is_some() {
         Kernels::new().folder("kernels").try_compile()?;
     }
     Ok(())
+}
+
+fn generate(out: &Path) -> Result<Version, Box<dyn Error>> {
+    let toolkit = Toolkit::find()?;
+    let bindings = Bindings::generate(&toolkit, include_str!("wrapper.h"))?;
+    bindings.assert_in_c(&mut cc::Build::new(), out)?;
+    fs::write(out.join("types.rs"), &bindings.types)?;
+    fs::write(out.join("asserts.rs"), bindings.rust_asserts())?;
+    fs::write(out.join("functions.rs"), bindings.rust_functions())?;
+    Ok(toolkit.version())
+}
+
+/// docs.rs has no toolkit. Nothing checks the snapshot, so no program may link with it.
+fn copy_snapshot(out: &Path) -> Result<Version, Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=snapshot");
+    println!("cargo::rustc-link-lib=cuda_replay_was_built_for_documentation__unset_DOCS_RS");
+    fs::write(out.join("types.rs"), fs::read("snapshot/types.in")?)?;
+    fs::write(out.join("functions.rs"), fs::read("snapshot/functions.in")?)?;
+    println!("cargo::rustc-cfg=snapshot");
+    Ok(Version(
+        fs::read_to_string("snapshot/release")?.trim().parse()?,
+    ))
 }
 
 /// Sets `cfg(cuda_at_least = "X.Y")` for every release up to the header's.

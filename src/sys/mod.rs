@@ -15,6 +15,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[cfg(not(snapshot))]
 mod asserts;
 mod error;
 mod loader;

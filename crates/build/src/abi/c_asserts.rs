@@ -52,7 +52,8 @@ pub(super) fn asserts(abi: &Abi, header: &str) -> String {
             writer.assert(&matches, symbol, "signature");
         }
     }
-    for (name, symbol) in &abi.renames {
+    let symbols = abi.functions.keys().map(|symbol| (symbol, symbol));
+    for (name, symbol) in symbols.chain(&abi.renames) {
         // Compiles only if the name expands to the symbol: each pastes to the same enumerator.
         writer.source += &format!("enum {{ MEANS({name}, {name}) }};\n");
         writer.assert(&format!("{name}_means_{symbol} == 0"), name, "symbol");

@@ -65,28 +65,13 @@ pub struct Bindings {
 impl Bindings {
     /// Runs bindgen on `wrapper`, C source that includes some of the toolkit's headers.
     pub fn generate(toolkit: &Toolkit, wrapper: &str) -> Result<Self, AbiError> {
-        // bindgen would panic instead.
-        if !clang_sys::is_loaded() {
-            clang_sys::load().map_err(AbiError::NoLibclang)?;
-        }
+        Self::from_rust(toolkit, wrapper, &run_bindgen(toolkit, wrapper)?)
+    }
+
+    /// Reads `source` as bindgen's output for `wrapper`.
+    pub fn from_rust(toolkit: &Toolkit, wrapper: &str, source: &str) -> Result<Self, AbiError> {
         let include_dirs = toolkit.include_dirs().to_vec();
-        let source = bindgen::builder()
-            .header_contents("cuda_replay_wrapper.h", wrapper)
-            .clang_args(include_dirs.iter().map(|d| format!("-I{}", d.display())))
-            .allowlist_item("(PFN_|_*CU|cu).*")
-            .default_enum_style(bindgen::EnumVariation::NewType {
-                is_bitfield: false,
-                is_global: false,
-            })
-            .derive_default(true)
-            // NVIDIA's comments are not ours to publish.
-            .generate_comments(false)
-            .layout_tests(false)
-            .formatter(bindgen::Formatter::None)
-            .generate()
-            .map_err(|error| AbiError::Parse(error.to_string()))?
-            .to_string();
-        let (mut abi, types) = read::read(&source, toolkit.version())?;
+        let (mut abi, types) = read::read(source, toolkit.version())?;
         symbols::annotate(&mut abi, &include_dirs[0])?;
         Ok(Self {
             abi,
@@ -136,6 +121,31 @@ impl Bindings {
         let messages = [output.stdout, output.stderr].concat();
         Err(AbiError::Asserts(String::from_utf8_lossy(&messages).into()))
     }
+}
+
+/// The Rust that bindgen writes for `wrapper`, unformatted.
+pub fn run_bindgen(toolkit: &Toolkit, wrapper: &str) -> Result<String, AbiError> {
+    // bindgen would panic instead.
+    if !clang_sys::is_loaded() {
+        clang_sys::load().map_err(AbiError::NoLibclang)?;
+    }
+    let include_dirs = toolkit.include_dirs();
+    let bindings = bindgen::builder()
+        .header_contents("cuda_replay_wrapper.h", wrapper)
+        .clang_args(include_dirs.iter().map(|d| format!("-I{}", d.display())))
+        .allowlist_item("(PFN_|_*CU|cu).*")
+        .default_enum_style(bindgen::EnumVariation::NewType {
+            is_bitfield: false,
+            is_global: false,
+        })
+        .derive_default(true)
+        // NVIDIA's comments are not ours to publish.
+        .generate_comments(false)
+        .layout_tests(false)
+        .formatter(bindgen::Formatter::None)
+        .generate()
+        .map_err(|error| AbiError::Parse(error.to_string()))?;
+    Ok(bindings.to_string())
 }
 
 /// The text of a header, whatever its comments are encoded in.
