@@ -1,0 +1,5 @@
+fn main() {
+    cuda_replay_build::Kernels::new()
+        .folder("kernels")
+        .compile();
+}
