@@ -12,7 +12,7 @@ extern "C" __global__ void gate(const float* x, const float* weight, float* gate
 extern "C" __global__ void scan(const float* gated, const float* state, float* next, float* x,
                                 unsigned position) {
     const unsigned i = threadIdx.x;
-    next[i] = 0.9f * state[i] + gated[i] * cosf(0.01f * position * i);
+    next[i] = 0.9f * state[i] + gated[i] * cosf(position * (1.0f + 0.01f * i));
     x[i] = 0.8f * x[i] + 0.3f * next[i];
 }
 

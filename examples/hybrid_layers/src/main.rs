@@ -8,6 +8,7 @@ mod model;
 mod plain;
 mod replayed;
 
+use std::collections::HashSet;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -59,6 +60,10 @@ fn main() -> Result<()> {
     ensure!(
         tokens == plain_tokens && state == plain_state,
         "the engines disagree"
+    );
+    ensure!(
+        tokens.iter().collect::<HashSet<_>>().len() > 16,
+        "the tokens hardly vary"
     );
     println!(
         "both gave the same {STEPS} tokens, ending {:?}",

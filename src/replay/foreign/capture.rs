@@ -171,10 +171,8 @@ impl Reading {
             {
                 continue;
             }
-            // The end of a range is often passed too, and may be the start of another buffer.
-            let is_end = spans.iter().any(|span| span.end() == word.value);
             match Region::at(driver, word.value)? {
-                Some(region) if region.is_buffer && word.offset.is_none() && !is_end => {
+                Some(region) if region.is_buffer && word.offset.is_none() => {
                     let (label, address) = (self.snapshot.label(node), word.value);
                     let problem = format!(
                         "{word} of {label} points at {address:#x}, which its accesses omit"

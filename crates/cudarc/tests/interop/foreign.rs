@@ -283,7 +283,7 @@ fn captured_programmatic_edges_are_kept() -> Outcome {
         let mut graph = Graph::freeze(&mut stream, &mut state, |q, _| unsafe {
             q.foreign(keyed(), work)
         })?;
-        assert_eq!(unsafe { programmatic_edges(graph.raw().cast()) }?, 3);
+        assert_eq!(unsafe { programmatic_edges(graph.raw_graph().cast()) }?, 3);
         graph.launch(&mut stream, &mut state)?;
         assert_eq!(stream.read(&state.y)?, blended([1.0; 4]));
     }

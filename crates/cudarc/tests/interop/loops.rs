@@ -43,7 +43,7 @@ fn an_allocating_pass_runs_in_a_device_loop() -> Outcome {
     let (mut stream, x, _) = rig.native()?;
     let pass = |stream, y| allocating_pass(&rig, stream, x.address(), y, 50);
     let result = assert_same_every_way(&mut stream, |q, y| on_state(q, y, pass))?;
-    assert!((result[0] - 2.0).abs() < 1e-3, "{}", result[0]);
+    assert!((result[0] - 1.6).abs() < 1e-3, "{}", result[0]);
     Ok(())
 }
 
@@ -72,7 +72,11 @@ fn a_real_models_count_of_allocations_gets_little_memory_and_gives_it_back() -> 
     );
     graph.launch(&mut stream, &mut state)?;
     drop(graph);
-    assert_eq!(stream.read(&state.y)?, [1.75; LEN]);
+    assert_eq!(
+        stream.read(&state.y)?,
+        [1.515625; LEN],
+        "thrice y = 3y/8 + 1"
+    );
     drop((stream, x, state));
     rig.device.synchronize()?;
     assert!(graph_memory(&rig)? <= before);
@@ -148,7 +152,10 @@ fn assert_host_driven(rig: &Rig, extra: impl Fn(CUstream) -> Outcome, reason: &s
         rig.launch_blend(stream, x.address(), y, 1.0)?;
         extra(stream)
     };
-    let step = |q: &mut Queue, state: &mut State| state.repeat(q, 3, |q, y| on_state(q, y, pass));
+    let step = |q: &mut Queue, state: &mut State| {
+        state.go.set(q, 1)?;
+        state.repeat(q, 3, |q, y| on_state(q, y, pass))
+    };
     let frozen = Graph::freeze(&mut stream, &mut state, step).map(drop);
     assert!(
         matches!(frozen, Err(Error::NotRecordable { .. })),
