@@ -129,6 +129,11 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
   WRITES(value, 90)
 }
 
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads, size_t shared_bytes) {
+  USE(kernel, function, KERNEL);
+  WRITES(blocks, 2048 / threads)
+}
+
 #if RELEASE >= 12030
 CUresult cuFuncGetName(const char **name, CUfunction function) {
   USE(kernel, function, KERNEL);

@@ -179,6 +179,16 @@ CUresult cuGraphExecNodeSetParams(CUgraphExec exec_handle, CUgraphNode handle, C
   return CUDA_SUCCESS;
 }
 
+CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec exec, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *launch) {
+  CUDA_KERNEL_NODE_PARAMS_v3 kernel = {
+      .func = launch->func, .kern = launch->kern, .ctx = launch->ctx, .sharedMemBytes = launch->sharedMemBytes,
+      .gridDimX = launch->gridDimX, .gridDimY = launch->gridDimY, .gridDimZ = launch->gridDimZ,
+      .blockDimX = launch->blockDimX, .blockDimY = launch->blockDimY, .blockDimZ = launch->blockDimZ,
+      .kernelParams = launch->kernelParams, .extra = launch->extra,
+  };
+  return cuGraphExecNodeSetParams(exec, node, &(CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_KERNEL, .kernel = kernel});
+}
+
 CUresult cuGraphUpload(CUgraphExec exec_handle, CUstream handle) {
   USE(exec, exec_handle, EXEC);
   USE(stream, handle, STREAM);

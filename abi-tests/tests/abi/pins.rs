@@ -47,6 +47,7 @@ fn graph_calls_take_these_arguments() {
         12030 cuStreamBeginCaptureToGraph(CUstream, CUgraph, *const CUgraphNode, *const CUgraphEdgeData, usize, CUstreamCaptureMode);
         12030 cuGraphGetEdges_v2(CUgraph, *mut CUgraphNode, *mut CUgraphNode, *mut CUgraphEdgeData, *mut usize);
         12020 cuGraphExecNodeSetParams(CUgraphExec, CUgraphNode, *mut CUgraphNodeParams);
+        12000 cuGraphExecKernelNodeSetParams_v2(CUgraphExec, CUgraphNode, *const CUDA_KERNEL_NODE_PARAMS);
         12000 cuGraphKernelNodeGetParams_v2(CUgraphNode, *mut CUDA_KERNEL_NODE_PARAMS);
         11040 cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
         10010 cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
@@ -75,14 +76,6 @@ fn a_nodes_parameters_are_a_tag_and_a_padded_union() {
         reserved2 at 248: i64,
     });
     assert_eq!(offset_of!(CUgraphNodeParams, __bindgen_anon_1), 16);
-    pin!(CUDA_KERNEL_NODE_PARAMS_v3, 72 bytes, align 8 {
-        func at 0: CUfunction,
-        gridDimX at 8: c_uint,
-        blockDimX at 20: c_uint,
-        sharedMemBytes at 32: c_uint,
-        kernelParams at 40: *mut *mut c_void,
-        ctx at 64: CUcontext,
-    });
     pin!(CUDA_MEMSET_NODE_PARAMS_v2, 48 bytes, align 8 {
         dst at 0: u64,
         value at 16: c_uint,
@@ -95,6 +88,29 @@ fn a_nodes_parameters_are_a_tag_and_a_padded_union() {
         copyParams at 16: CUDA_MEMCPY3D,
     });
     assert_eq!(CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL.0, 13);
+}
+
+#[test]
+fn a_kernel_nodes_parameters_can_be_passed_to_a_patch() {
+    macro_rules! pin_launch {
+        ($($record:ident),*) => {$(
+            pin!($record, 72 bytes, align 8 {
+                func at 0: CUfunction,
+                gridDimX at 8: c_uint,
+                gridDimY at 12: c_uint,
+                gridDimZ at 16: c_uint,
+                blockDimX at 20: c_uint,
+                blockDimY at 24: c_uint,
+                blockDimZ at 28: c_uint,
+                sharedMemBytes at 32: c_uint,
+                kernelParams at 40: *mut *mut c_void,
+                extra at 48: *mut *mut c_void,
+                kern at 56: CUkernel,
+                ctx at 64: CUcontext,
+            });
+        )*};
+    }
+    pin_launch!(CUDA_KERNEL_NODE_PARAMS_v3, CUDA_KERNEL_NODE_PARAMS);
 }
 
 #[test]
