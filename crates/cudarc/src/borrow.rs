@@ -61,7 +61,9 @@ pub unsafe fn audit(context: &CudaContext, graph: &CudaGraph) -> Result<Audit> {
 /// Where a slice or view starts, for the key of foreign work or for a C launcher.
 #[inline]
 pub fn address<T>(slice: &impl DevicePtr<T>) -> u64 {
-    slice.device_ptr(slice.stream()).0
+    let (address, records_a_use) = slice.device_ptr(slice.stream());
+    std::mem::forget(records_a_use);
+    address
 }
 
 /// [`view`] for any element type.

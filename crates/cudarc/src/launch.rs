@@ -1,104 +1,51 @@
 //! cudarc's launch builder, recorded.
 
-use std::collections::hash_map::Entry;
-use std::ffi::c_void;
-use std::ptr;
-use std::sync::Arc;
+use std::{ptr, slice};
 
-use cuda_replay::{Arg, Device, Error, Kernel, Result, View, ViewMut};
+use cuda_replay::{Arg, Error, Kernel, Result, View, ViewMut};
 use cudarc::driver::{
     self, CudaFunction, CudaSlice, CudaView, CudaViewMut, DeviceRepr, DeviceSlice, LaunchConfig,
     PushKernelArg,
 };
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::{ReplayStream, Temporary, address};
 
-/// The functions that have been launched, by handle. Each keeps its module loaded, so that no other
-/// function can get that handle.
-pub struct Kernels {
-    device: Device,
-    known: FxHashMap<usize, Kernel>,
-    /// Whether `&` and `&mut` say what the kernels do.
-    pub trusts_borrows: bool,
-}
-
-impl Kernels {
-    pub fn new(device: &Device) -> Self {
-        Self {
-            device: device.clone(),
-            known: FxHashMap::default(),
-            trusts_borrows: false,
-        }
-    }
-
-    #[inline]
-    fn get(&mut self, function: &CudaFunction) -> Result<&mut Kernel> {
-        let raw = function.cu_function();
-        Ok(match self.known.entry(raw.addr()) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let owner = Arc::new(function.clone());
-                // SAFETY: the owner keeps the function's module loaded.
-                new.insert(unsafe { Kernel::from_raw(&self.device, raw.cast(), owner) }?)
-            }
-        })
-    }
-
-    pub unsafe fn assume_waits(&mut self, function: &CudaFunction) -> Result<()> {
-        let kernel = self.get(function)?;
-        // SAFETY: the caller's promise.
-        *kernel = unsafe { kernel.clone().assume_waits() };
-        Ok(())
-    }
-}
-
 /// A launch being built, with the methods of cudarc's own `LaunchArgs`.
 pub struct LaunchArgs<'a> {
     stream: &'a ReplayStream,
-    function: &'a CudaFunction,
-    /// Outside a step, cudarc's builder takes the arguments.
-    direct: Option<driver::LaunchArgs<'a>>,
-    recorded: SmallVec<[Argument; INLINE_ARGUMENTS]>,
+    target: Target<'a>,
+    /// These live for `'a`. Saying so would keep them borrowed until the builder is dropped, where
+    /// cudarc's lets go after its last use.
+    recorded: SmallVec<[Arg<'static>; 12]>,
 }
 
-const INLINE_ARGUMENTS: usize = 12;
-
-/// Each has the size of its value or of its slice.
-enum Argument {
-    Value(*const c_void, usize),
-    Shared(u64, usize),
-    Exclusive(u64, usize),
-}
-
-impl Argument {
-    /// A kernel that is given only values is ordered against everything.
-    #[inline]
-    unsafe fn lower(&self, trusted: bool) -> Arg<'_> {
-        // SAFETY: the builder borrows the value or the slice, and a value's size is checked.
-        unsafe {
-            match *self {
-                Self::Value(value, _) => Arg::untyped(value),
-                Self::Shared(at, size) if trusted => Arg::reads(View::<u8>::from_raw(at, size)),
-                Self::Exclusive(at, size) if trusted => {
-                    Arg::writes(ViewMut::<u8>::from_raw(at, size))
-                }
-                Self::Shared(ref at, _) | Self::Exclusive(ref at, _) => Arg::value(at),
-            }
-        }
-    }
+enum Target<'a> {
+    Step {
+        kernel: &'a Kernel,
+        trusted: bool,
+    },
+    /// No step is running, so cudarc's builder takes the arguments.
+    Cudarc(driver::LaunchArgs<'a>),
+    /// The function cannot be recorded, which the launch will say.
+    Refused(String),
 }
 
 impl ReplayStream {
     /// Starts a launch, as `CudaStream::launch_builder` does.
-    #[inline]
+    #[inline(always)]
     pub fn launch_builder<'a>(&'a self, function: &'a CudaFunction) -> LaunchArgs<'a> {
-        let recording = self.record(|_| ()).is_some();
+        let recorded = self.record(|recorder| match recorder.kernels.get(function) {
+            Ok(kernel) => Target::Step {
+                // SAFETY: a kernel stays in place for as long as the stream lives.
+                kernel: unsafe { &*kernel },
+                trusted: recorder.kernels.trusts_borrows,
+            },
+            Err(error) => Target::Refused(error.to_string()),
+        });
         LaunchArgs {
             stream: self,
-            function,
-            direct: (!recording).then(|| (**self).launch_builder(function)),
+            target: recorded.unwrap_or_else(|| Target::Cudarc((**self).launch_builder(function))),
             recorded: SmallVec::new(),
         }
     }
@@ -116,15 +63,10 @@ impl<'a> LaunchArgs<'a> {
     ///
     /// # Safety
     /// As for cudarc's `LaunchArgs::launch`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn launch(&mut self, config: LaunchConfig) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe {
-            match &mut self.direct {
-                Some(direct) => direct.launch(config).map(drop).map_err(Error::other),
-                None => self.record(convert(config)),
-            }
-        }
+        unsafe { self.submit(config, false) }
     }
 
     /// As [`launch`](Self::launch), for a kernel whose blocks synchronize with each other.
@@ -133,53 +75,40 @@ impl<'a> LaunchArgs<'a> {
     /// As for cudarc's `LaunchArgs::launch_cooperative`.
     pub unsafe fn launch_cooperative(&mut self, config: LaunchConfig) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe {
-            match &mut self.direct {
-                Some(direct) => (direct.launch_cooperative(config).map(drop)).map_err(Error::other),
-                None => self.record(convert(config).cooperative()),
-            }
-        }
+        unsafe { self.submit(config, true) }
     }
 
-    #[inline]
-    unsafe fn record(&self, config: cuda_replay::LaunchConfig) -> Result<()> {
-        let recorded = self.stream.record(|recorder| {
-            let trusted = recorder.kernels.trusts_borrows;
-            let kernel = recorder.kernels.get(self.function)?;
-            let mut args = SmallVec::<[Arg; INLINE_ARGUMENTS]>::new();
-            for (index, argument) in self.recorded.iter().enumerate() {
-                // cudarc lets a value be longer than its parameter, as a `usize` for an `int` is.
-                if let Argument::Value(_, size) = *argument
-                    && kernel.parameter_sizes().get(index) > Some(&size)
-                {
-                    return Err(too_short(kernel, index, size));
-                }
-                // SAFETY: the size was just checked.
-                args.push(unsafe { argument.lower(trusted) });
+    #[inline(always)]
+    unsafe fn submit(&mut self, config: LaunchConfig, cooperative: bool) -> Result<()> {
+        let kernel = match &mut self.target {
+            Target::Step { kernel, .. } => *kernel,
+            Target::Refused(problem) => return Err(Error::invalid("function", &**problem)),
+            Target::Cudarc(direct) => {
+                // SAFETY: the caller's promise.
+                let launched = unsafe {
+                    match cooperative {
+                        true => direct.launch_cooperative(config),
+                        false => direct.launch(config),
+                    }
+                };
+                return launched.map(drop).map_err(Error::other);
             }
-            // SAFETY: the caller's promise.
-            unsafe { recorder.queue.launch(kernel, config, &args) }
-        });
+        };
+        let plain = cuda_replay::LaunchConfig::new(config.grid_dim, config.block_dim)
+            .shared_memory(config.shared_mem_bytes);
+        let config = if cooperative {
+            plain.cooperative()
+        } else {
+            plain
+        };
+        // SAFETY: the caller's promise.
+        let recorded = (self.stream)
+            .record(|recorder| unsafe { recorder.queue.launch(kernel, config, &self.recorded) });
         recorded.unwrap_or_else(|| {
             let problem = "it was built in a step, and launched outside it or in foreign work";
             Err(Error::invalid("launch", problem))
         })
     }
-}
-
-#[cold]
-fn too_short(kernel: &Kernel, index: usize, given: usize) -> Error {
-    let wanted = kernel.parameter_sizes()[index];
-    Error::Arguments {
-        kernel: kernel.name().into(),
-        problem: format!("argument {index} is {wanted} bytes, and was given {given}"),
-    }
-}
-
-#[inline]
-fn convert(config: LaunchConfig) -> cuda_replay::LaunchConfig {
-    cuda_replay::LaunchConfig::new(config.grid_dim, config.block_dim)
-        .shared_memory(config.shared_mem_bytes)
 }
 
 /// What [`LaunchArgs::arg`] takes: all that cudarc's builder does, and a [`Temporary`].
@@ -197,23 +126,37 @@ pub enum ByValue {}
 impl<'a, 'b: 'a, T: DeviceRepr> KernelArg<'a, ByValue> for &'b T {
     #[inline(always)]
     fn push(self, launch: &mut LaunchArgs<'a>) {
-        match &mut launch.direct {
-            Some(direct) => _ = direct.arg(self),
-            None => {
-                (launch.recorded).push(Argument::Value(ptr::from_ref(self).cast(), size_of::<T>()))
+        match &mut launch.target {
+            Target::Step { kernel, .. } => {
+                // cudarc lets a value be longer than its parameter, as a `usize` for an `int` is.
+                let wanted = kernel.parameter_sizes().get(launch.recorded.len());
+                let size = size_of::<T>().min(wanted.copied().unwrap_or(0));
+                // SAFETY: a `DeviceRepr` is passed as its bytes, and this one is borrowed.
+                let bytes = unsafe { slice::from_raw_parts(ptr::from_ref(self).cast(), size) };
+                launch.recorded.push(Arg::bytes(bytes));
             }
+            Target::Cudarc(direct) => _ = direct.arg(self),
+            Target::Refused(_) => {}
         }
     }
 }
 
 macro_rules! memory_arguments {
-    ($($kind:ident $ty:ty => $direct:ty;)*) => {$(
+    ($($ty:ty as $direct:ty => $access:ident $view:ident;)*) => {$(
         impl<'a, 'b: 'a, T> KernelArg<'a> for $ty {
             #[inline(always)]
             fn push(self, launch: &mut LaunchArgs<'a>) {
-                match &mut launch.direct {
-                    Some(direct) => _ = PushKernelArg::<$direct>::arg(direct, self),
-                    None => launch.recorded.push(Argument::$kind(address(self), self.num_bytes())),
+                match &mut launch.target {
+                    Target::Step { trusted, .. } => {
+                        // A kernel whose views are all empty is ordered against everything.
+                        let size = if *trusted { self.num_bytes() } else { 0 };
+                        // SAFETY: the tripwire catches a free before the step is submitted, and
+                        // the contract of `ReplayStream::new` covers what it cannot see.
+                        let view = unsafe { $view::<u8>::from_raw(address(self), size) };
+                        launch.recorded.push(Arg::$access(view));
+                    }
+                    Target::Cudarc(direct) => _ = PushKernelArg::<$direct>::arg(direct, self),
+                    Target::Refused(_) => {}
                 }
             }
         }
@@ -221,10 +164,10 @@ macro_rules! memory_arguments {
 }
 
 memory_arguments! {
-    Shared &'b CudaSlice<T> => &CudaSlice<T>;
-    Exclusive &'b mut CudaSlice<T> => &mut CudaSlice<T>;
-    Shared &'b CudaView<'_, T> => &CudaView<T>;
-    Exclusive &'b mut CudaViewMut<'_, T> => &mut CudaViewMut<T>;
-    Shared &'b Temporary<T> => &CudaSlice<T>;
-    Exclusive &'b mut Temporary<T> => &mut CudaSlice<T>;
+    &'b CudaSlice<T> as &CudaSlice<T> => reads View;
+    &'b mut CudaSlice<T> as &mut CudaSlice<T> => writes ViewMut;
+    &'b CudaView<'_, T> as &CudaView<T> => reads View;
+    &'b mut CudaViewMut<'_, T> as &mut CudaViewMut<T> => writes ViewMut;
+    &'b Temporary<T> as &CudaSlice<T> => reads View;
+    &'b mut Temporary<T> as &mut CudaSlice<T> => writes ViewMut;
 }

@@ -30,6 +30,7 @@
 //! that wants only the sampler, the decode loop or an audit.
 
 mod borrow;
+mod kernels;
 mod launch;
 mod memory;
 mod step;

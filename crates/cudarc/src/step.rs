@@ -6,7 +6,7 @@ use std::ptr;
 use cuda_replay::driver::Capture;
 use cuda_replay::{Queue, Result};
 
-use crate::launch::Kernels;
+use crate::kernels::Kernels;
 use crate::tripwire::Tripwire;
 
 thread_local! {

@@ -5,10 +5,12 @@ use std::ops::Deref;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cuda_replay::{Error, Explanation, Foreign, Limits, Queue, Replayer, Result, Stats, Stream};
+use cuda_replay::{
+    Error, Explanation, Foreign, Kernel, Limits, Queue, Replayer, Result, Stats, Stream,
+};
 use cudarc::driver::{CudaEvent, CudaFunction, CudaStream};
 
-use crate::launch::Kernels;
+use crate::kernels::Kernels;
 use crate::step::{Recorder, Step};
 use crate::tripwire::Tripwire;
 
@@ -128,7 +130,8 @@ impl ReplayStream {
     /// Inside a step.
     pub unsafe fn assume_waits(&self, function: &CudaFunction) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.state().kernels.assume_waits(function) }
+        let vouch = |kernel: Kernel| unsafe { kernel.assume_waits() };
+        self.state().kernels.add(function, vouch).map(drop)
     }
 
     /// Calls `body` once, and runs what it queued on this handle, as a graph if it has been seen.

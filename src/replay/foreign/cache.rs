@@ -1,12 +1,14 @@
 //! What a Replayer keeps of foreign work.
 
 use std::borrow::Cow;
-use std::hash::Hasher;
+use std::hash::{BuildHasher, Hasher};
+use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use super::capture::Replayable;
+use super::snapshot::little_endian;
 
 /// The most nodes in all captures together. An entry with no capture counts as one.
 const MAX_NODES: usize = 1 << 17;
@@ -15,23 +17,36 @@ const MEMORY_SHARE: usize = 8;
 
 /// All that was hashed into it, so that two are equal only if their contents are.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub struct Identity(SmallVec<[u8; 96]>);
+pub struct Identity(SmallVec<[u64; 12]>);
 
 impl Hasher for Identity {
     #[inline]
     fn write(&mut self, bytes: &[u8]) {
-        self.0.extend_from_slice(bytes);
+        for chunk in bytes.chunks(8) {
+            self.0.push(little_endian(chunk));
+        }
+        self.0.push(bytes.len() as u64);
+    }
+
+    #[inline]
+    fn write_u64(&mut self, word: u64) {
+        self.0.push(word);
+    }
+
+    #[inline]
+    fn write_usize(&mut self, word: usize) {
+        self.0.push(word as u64);
     }
 
     fn finish(&self) -> u64 {
-        std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, &self.0[..])
+        FxBuildHasher.hash_one(&self.0[..])
     }
 }
 
 pub enum Entry {
     /// It has run once, eagerly.
     Seen,
-    Captured(Replayable),
+    Captured(Arc<Replayable>),
     /// It cannot be captured, for this reason.
     Eager(Cow<'static, str>),
 }
@@ -39,7 +54,7 @@ pub enum Entry {
 #[derive(Default)]
 pub struct Cache {
     /// Each entry, and the time of its last use.
-    entries: FxHashMap<Box<[u8]>, (Entry, u64)>,
+    entries: FxHashMap<Box<[u64]>, (Entry, u64)>,
     time: u64,
     nodes: usize,
     bytes: usize,
@@ -64,7 +79,7 @@ impl Cache {
         Some(entry)
     }
 
-    pub(super) fn insert(&mut self, identity: Identity, entry: Entry, device_memory: usize) {
+    pub(super) fn insert(&mut self, identity: &Identity, entry: Entry, device_memory: usize) {
         let (nodes, bytes) = entry.weight();
         (self.nodes, self.bytes) = (self.nodes + nodes, self.bytes + bytes);
         self.time += 1;
@@ -116,9 +131,9 @@ mod tests {
     #[test]
     fn keys_that_never_repeat_are_bounded_and_spare_one_that_does() {
         let mut cache = Cache::default();
-        cache.insert(identity("hot"), Entry::Seen, 0);
+        cache.insert(&identity("hot"), Entry::Seen, 0);
         for position in 0..3 * MAX_NODES {
-            cache.insert(identity(position), Entry::Seen, 0);
+            cache.insert(&identity(position), Entry::Seen, 0);
             assert!(cache.get(&identity("hot")).is_some());
             assert!(cache.entries.len() <= MAX_NODES);
         }

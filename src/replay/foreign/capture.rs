@@ -1,12 +1,11 @@
 //! Captures foreign work, checks its nodes, and makes it fit to be a child graph.
 
 use std::borrow::Cow;
-use std::hash::{BuildHasher, Hash};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
 
-use super::cache::Identity;
 use super::fixed_memory::{self, FixedMemory};
 use super::node::Work;
 use super::region::Region;
@@ -43,13 +42,12 @@ pub struct Reading {
 }
 
 /// A capture that passed its checks.
-#[derive(Clone)]
 pub struct Replayable {
     pub captured: Arc<Captured>,
     /// Whether it may touch memory that it did not declare.
     pub barrier: bool,
-    pub unfit_for_body: Option<Arc<str>>,
-    snapshot: Arc<Snapshot>,
+    pub unfit_for_body: Option<String>,
+    snapshot: Snapshot,
 }
 
 impl Replayable {
@@ -89,10 +87,8 @@ impl Reading {
     }
 
     /// Stands in for the key of work that has none. Only [`Self::first_difference`] proves a match.
-    pub fn digest(&self) -> Identity {
-        let mut identity = Identity::default();
-        ("contents", FxBuildHasher.hash_one(&self.snapshot)).hash(&mut identity);
-        identity
+    pub fn digest(&self) -> (&str, u64) {
+        ("contents", FxBuildHasher.hash_one(&self.snapshot))
     }
 
     pub fn first_difference(&self, earlier: &Replayable) -> Option<String> {
@@ -108,7 +104,7 @@ impl Reading {
         }
     }
 
-    pub fn prepare(self, foreign: &Foreign) -> Result<Replayable, Failure> {
+    pub fn prepare(self, foreign: &Foreign) -> Result<Arc<Replayable>, Failure> {
         self.refuse_misuse()?;
         let barrier = foreign
             .accesses
@@ -119,7 +115,7 @@ impl Reading {
             return Err(Failure::Eager(problem.into()));
         }
         let unfit_for_body = (snapshot.find(|work| matches!(work, Work::Synchronize(_))))
-            .map(|node| format!("a body may not hold {}", snapshot.label(node)).into());
+            .map(|node| format!("a body may not hold {}", snapshot.label(node)));
         let captured = if snapshot
             .find(|work| matches!(work, Work::Allocate | Work::Free))
             .is_some()
@@ -130,12 +126,12 @@ impl Reading {
         } else {
             Captured::new(foreign.name, self.graph, Box::new(()))
         };
-        Ok(Replayable {
+        Ok(Arc::new(Replayable {
             captured: Arc::new(captured),
             barrier,
             unfit_for_body,
-            snapshot: Arc::new(self.snapshot),
-        })
+            snapshot: self.snapshot,
+        }))
     }
 
     fn refuse_misuse(&self) -> Result<(), Failure> {

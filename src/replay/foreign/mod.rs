@@ -11,6 +11,7 @@ mod snapshot;
 
 use std::fmt;
 use std::hash::Hash;
+use std::sync::Arc;
 
 use super::queue::{Mode, Owner, Queue};
 use crate::driver::{Arg, Event};
@@ -26,7 +27,8 @@ pub(crate) use cache::Cache;
 #[must_use]
 pub struct Foreign<'a> {
     name: &'a str,
-    key: Option<Identity>,
+    key: Identity,
+    has_key: bool,
     accesses: Option<&'a [Arg<'a>]>,
     stream: Option<CUstream>,
 }
@@ -40,7 +42,8 @@ impl<'a> Foreign<'a> {
     pub fn new(name: &'a str) -> Self {
         Self {
             name,
-            key: None,
+            key: Identity::default(),
+            has_key: false,
             accesses: None,
             stream: None,
         }
@@ -53,7 +56,8 @@ impl<'a> Foreign<'a> {
     /// collide. [`Replayer::check`](crate::Replayer::check) finds an argument that it misses.
     #[inline]
     pub fn key(mut self, key: impl Hash) -> Self {
-        key.hash(self.key.get_or_insert_default());
+        key.hash(&mut self.key);
+        self.has_key = true;
         self
     }
 
@@ -69,7 +73,9 @@ impl<'a> Foreign<'a> {
 
     /// Names the stream that the work goes to, for a library that keeps its own, as candle does.
     ///
-    /// The legacy default stream cannot be captured, so work on it always runs eagerly.
+    /// A replay runs on the queue's stream. So what the library queues outside [`Queue::foreign`]
+    /// is the caller's to order. The legacy default stream cannot be captured, so work on it always
+    /// runs eagerly.
     #[inline]
     pub fn on(mut self, stream: CUstream) -> Self {
         self.stream = Some(stream);
@@ -80,15 +86,14 @@ impl<'a> Foreign<'a> {
         self.accesses.unwrap_or_default()
     }
 
-    fn identity(&self, mut key: Identity) -> Identity {
-        self.name.hash(&mut key);
-        self.accesses.map(<[_]>::len).hash(&mut key);
+    /// Adds the name and the accesses to the key.
+    fn complete_key(&mut self) {
+        (self.name, self.accesses.map(<[_]>::len)).hash(&mut self.key);
         for access in self.memory().iter().map(Arg::access) {
             access
                 .map(|(span, _)| (span.address, span.bytes))
-                .hash(&mut key);
+                .hash(&mut self.key);
         }
-        key
     }
 
     fn blame(&self, problem: &str) -> String {
@@ -139,9 +144,10 @@ impl Queue<'_> {
     /// ```
     pub unsafe fn foreign(
         &mut self,
-        foreign: Foreign<'_>,
+        mut foreign: Foreign<'_>,
         mut work: impl FnMut(CUstream) -> Result<()>,
     ) -> Result<()> {
+        foreign.complete_key();
         // SAFETY: the caller's promise.
         unsafe { self.queue_foreign(&foreign, &mut work) }
     }
@@ -152,22 +158,24 @@ impl Queue<'_> {
         let in_step = matches!(mode, Mode::Step | Mode::Checked);
         // SAFETY: passed on.
         let found = unsafe {
-            match (&foreign.key, mode) {
+            match (foreign.has_key, mode) {
                 (_, Mode::Eager) => return self.run_foreign(foreign, work),
-                (None, _) if in_step => Err(Failure::Eager("it has no key".into())),
+                (false, _) if in_step => Err(Failure::Eager("it has no key".into())),
                 _ if self.foreign_cache().is_none() => {
                     Reading::take(self.device(), foreign, work).and_then(|r| r.prepare(foreign))
                 }
-                (None, _) => self.find_by_contents(foreign, work),
-                (Some(key), _) => self.find_by_key(foreign.identity(key.clone()), foreign, work),
+                (false, _) => self.find_by_contents(foreign, work),
+                (true, _) => self.find_by_key(foreign, work),
             }
         };
         match found {
             Ok(replayable) => match (mode, &replayable.unfit_for_body) {
                 (Mode::Body, Some(problem)) => Err(self.refuse(&foreign.blame(problem))),
-                _ => {
-                    self.append_captured(replayable.captured, foreign.memory(), replayable.barrier)
-                }
+                _ => self.append_captured(
+                    replayable.captured.clone(),
+                    foreign.memory(),
+                    replayable.barrier,
+                ),
             },
             Err(Failure::Eager(problem)) if in_step => {
                 // SAFETY: passed on.
@@ -204,12 +212,12 @@ impl Queue<'_> {
     /// which never repeats costs no capture. A body has no such choice.
     unsafe fn find_by_key(
         &mut self,
-        identity: Identity,
         foreign: &Foreign,
         work: Closure,
-    ) -> Result<Replayable, Failure> {
+    ) -> Result<Arc<Replayable>, Failure> {
         let (in_body, checking) = (self.mode() == Mode::Body, self.is_checking());
-        match self.cache().get(&identity) {
+        let identity = &foreign.key;
+        match self.cache().get(identity) {
             Some(Entry::Eager(problem)) => return Err(Failure::Eager(problem.clone())),
             Some(Entry::Captured(known)) if !checking => return Ok(known.clone()),
             Some(Entry::Captured(known)) => {
@@ -246,11 +254,12 @@ impl Queue<'_> {
         &mut self,
         foreign: &Foreign,
         work: Closure,
-    ) -> Result<Replayable, Failure> {
+    ) -> Result<Arc<Replayable>, Failure> {
         // SAFETY: passed on.
         let reading = unsafe { Reading::take(self.device(), foreign, work) }?;
-        let identity = foreign.identity(reading.digest());
-        if let Some(Entry::Captured(known)) = self.cache().get(&identity)
+        let identity = &mut foreign.key.clone();
+        reading.digest().hash(identity);
+        if let Some(Entry::Captured(known)) = self.cache().get(identity)
             && reading.first_difference(known).is_none()
         {
             return Ok(known.clone());
@@ -264,7 +273,7 @@ impl Queue<'_> {
         self.foreign_cache().expect("the queue is a Replayer's")
     }
 
-    fn remember(&mut self, identity: Identity, entry: Entry) {
+    fn remember(&mut self, identity: &Identity, entry: Entry) {
         let device_memory = self.device().properties().total_memory;
         self.cache().insert(identity, entry, device_memory);
     }

@@ -175,7 +175,7 @@ impl Snapshot {
                 };
                 let pairs = old.bytes.chunks(step).zip(new.bytes.chunks(step));
                 for (at, (old_bytes, new_bytes)) in pairs.enumerate() {
-                    let (value, now) = (number(old_bytes), number(new_bytes));
+                    let (value, now) = (little_endian(old_bytes), little_endian(new_bytes));
                     if self.portable(value) != later.portable(now) && value != now {
                         let offset = (old.bytes.len() > 8).then_some(at * step);
                         let role = old.role;
@@ -218,7 +218,7 @@ impl Hash for Snapshot {
             (&node.work, node.operands.len(), self.edges[index].len()).hash(state);
             self.sources(index).for_each(|source| source.hash(state));
             for word in node.operands.iter().flat_map(|o| o.bytes.chunks(8)) {
-                self.portable(number(word)).hash(state);
+                self.portable(little_endian(word)).hash(state);
             }
         }
     }
@@ -237,10 +237,12 @@ impl Difference {
     }
 }
 
-fn number(bytes: &[u8]) -> u64 {
-    let mut word = [0; 8];
-    word[..bytes.len()].copy_from_slice(bytes);
-    u64::from_le_bytes(word)
+/// Up to eight bytes as a number.
+#[inline]
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    bytes
+        .iter()
+        .rfold(0, |word, &byte| word << 8 | u64::from(byte))
 }
 
 fn merge(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {

@@ -44,8 +44,8 @@ fn whole_step(
             .arg(&from)
             .arg(&mut row)
             .arg(&read[0])
-            .arg(COUNT)
-            .launch(GRID)
+            .arg(&LEN)
+            .launch_cooperative(GRID)
     }?;
     let key = (address(&sum), address(next));
     unsafe {
@@ -239,4 +239,24 @@ fn wrong_arguments_and_event_tracking_are_refused() -> Outcome {
     let refused = unsafe { ReplayStream::new(tracking) }.map(drop);
     assert_fails(refused, &["disable_event_tracking"]);
     Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn threads_step_their_own_streams_at_once() -> Outcome {
+    let rig = Rig::new()?;
+    let decode = || -> Outcome<Vec<f32>> {
+        let stream = rig.replay_stream()?;
+        let mut states = [stream.alloc_zeros(LEN)?, stream.alloc_zeros(LEN)?];
+        let mut cache = stream.alloc_zeros(4 * LEN)?;
+        let mut step = |at| stream.step(|| whole_step(&rig, &stream, &mut states, &mut cache, at));
+        Ok((0..24).map(&mut step).collect::<Result<Vec<_>>>()?.concat())
+    };
+    let alone = decode()?;
+    std::thread::scope(|scope| {
+        for thread in [(); 4].map(|()| scope.spawn(decode)) {
+            assert_eq!(thread.join().unwrap()?, alone);
+        }
+        Ok(())
+    })
 }

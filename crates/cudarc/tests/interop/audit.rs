@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use cuda_replay::Graph;
 use cuda_replay::audit::{Audit, Kind, Report};
 use cuda_replay_cudarc::address;
 use cudarc::driver::{CudaStream, PushKernelArg, sys};
 
+use crate::loops::on_state;
 use crate::rig::*;
 
 fn audit(stream: &Arc<CudaStream>, work: impl FnOnce() -> Outcome) -> Outcome<Audit> {
@@ -156,5 +158,23 @@ fn two_captures_show_what_was_baked() -> Outcome {
         &first.compare(&step(1, 2)?),
         &[(Kind::DifferentWork, true, "became kernel `blend`")],
     );
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn child_graphs_are_read_with_their_order() -> Outcome {
+    let rig = Rig::new()?;
+    let (mut stream, x, mut state) = rig.native()?;
+    let from = x.address();
+    let graph = Graph::freeze(&mut stream, &mut state, |q, state| {
+        let pass = |stream, y| Ok(rig.launch_blend(stream, from, y, 1.0)?);
+        (0..2).try_for_each(|_| on_state(q, &mut state.y, pass))
+    })?;
+    let audit = unsafe { Audit::new(&rig.device, graph.raw_graph()) }?;
+    assert_finds(&audit.report()?, &[]);
+    drop(x);
+    let freed = (Kind::FreedMemory, true, "(kernel `blend`): parameter 0");
+    assert_finds(&audit.report()?, &[freed, freed]);
     Ok(())
 }

@@ -8,6 +8,7 @@ use cuda_replay::sys::CUstream;
 use cuda_replay::{Arg, Error, Foreign, Graph, Mapped, Pinned, Queue, Replayer, Result};
 use cudarc::driver::{PushKernelArg, sys};
 
+use crate::loops::on_state;
 use crate::rig::*;
 
 #[test]
@@ -84,6 +85,23 @@ fn checking_finds_a_key_that_misses_an_argument() -> Outcome {
     Ok(())
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn checking_finds_it_in_a_loop_body_too() -> Outcome {
+    let rig = Rig::new()?;
+    let (mut stream, x, mut state) = rig.native()?;
+    let mut replayer = Replayer::new();
+    let mut check = |factor: f32| {
+        let pass = |stream, y| Ok(rig.launch_blend(stream, x.address(), y, factor)?);
+        replayer.check(&mut stream, |q| {
+            state.repeat(q, 2, |q, y| on_state(q, y, pass))
+        })
+    };
+    check(1.0)?;
+    assert_fails(check(2.0), &["misses an argument", "parameter 2"]);
+    Ok(())
+}
+
 /// The first error of a few keyed steps, which a frozen graph must give too.
 fn assert_refused(rig: &Rig, step: impl Fn(&mut Queue) -> Result<()>, parts: &[&str]) -> Outcome {
     let (mut stream, ..) = rig.native()?;
@@ -143,16 +161,20 @@ fn a_pageable_copy_is_an_error_that_names_its_node() -> Outcome {
 fn an_undeclared_buffer_is_an_error_that_names_its_node() -> Outcome {
     let rig = Rig::new()?;
     let (mut stream, x, state) = rig.native()?;
+    let temporary = stream.queue().zeros::<f32>(LEN)?;
     stream.synchronize()?;
-    let step = |q: &mut Queue| {
-        let work = |stream| rig.launch_blend(stream, x.address(), state.y.address(), 1.0);
-        unsafe { q.foreign(keyed().touching(&[Arg::reads(&x)]), work) }
-    };
-    assert_refused(
-        &rig,
-        step,
-        &["library", "node 0 (kernel `blend`)", "parameter 1"],
-    )
+    for omitted in [&state.y, &temporary] {
+        let step = |q: &mut Queue| {
+            let work = |stream| rig.launch_blend(stream, x.address(), omitted.address(), 1.0);
+            unsafe { q.foreign(keyed().touching(&[Arg::reads(&x)]), work) }
+        };
+        assert_refused(
+            &rig,
+            step,
+            &["library", "node 0 (kernel `blend`)", "parameter 1"],
+        )?;
+    }
+    Ok(())
 }
 
 #[test]
