@@ -96,7 +96,7 @@ impl<'a> Arg<'a> {
     }
 
     /// The memory, unless this is a value or an empty view.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn access(&self) -> Option<(Span<'a>, Usage)> {
         match self.payload {
             Payload::Memory { span, usage, .. } if span.bytes > 0 => Some((span, usage)),

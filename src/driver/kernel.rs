@@ -214,7 +214,7 @@ impl Kernel {
     }
 
     /// Checks that `args` fit the parameters, and that the kernel is loaded on `device`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, device: &Device, args: &[Arg<'_>]) -> Result<()> {
         let function = &*self.function;
         let fit = args.len() == function.sizes.len()
@@ -256,7 +256,7 @@ impl Kernel {
     }
 
     /// Appends checked arguments to `words`, each padded with zeros to whole words.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pack(&self, args: &[Arg<'_>], words: &mut Vec<u64>) {
         for (arg, &size) in args.iter().zip(self.parameter_sizes()) {
             match arg.payload {
@@ -310,7 +310,7 @@ impl Kernel {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn fits(arg: &Arg<'_>, size: usize) -> bool {
     match arg.payload {
         Payload::Bytes(bytes) => bytes.len() == size,
@@ -319,7 +319,7 @@ fn fits(arg: &Arg<'_>, size: usize) -> bool {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn pack_bytes(bytes: &[u8], words: &mut Vec<u64>) {
     match bytes.len() {
         4 => words.push(bytemuck::pod_read_unaligned::<u32>(bytes).into()),

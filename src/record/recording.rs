@@ -125,7 +125,7 @@ impl Recording {
         self.accesses.push(access);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn launch(
         &mut self,
         kernel: &Kernel,

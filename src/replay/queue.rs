@@ -110,7 +110,7 @@ impl<'s> Queue<'s> {
     /// # Safety
     /// With this configuration and these values, the kernel touches only the memory in `args` and
     /// in the enclosing [`Queue::touching`], and only as declared.
-    #[inline]
+    #[inline(always)]
     #[doc(alias = "cuLaunchKernel")]
     pub unsafe fn launch(
         &mut self,
@@ -220,7 +220,7 @@ impl<'s> Queue<'s> {
     }
 
     /// Orders the next operation after other streams' use of `span`, and keeps the memory for it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn claim(&mut self, span: Span<'_>, usage: Usage, reach: Reach) -> Result<()> {
         let writes = usage == Usage::Write;
         if let (Some(trip), true) = (self.trip, writes) {
@@ -244,7 +244,7 @@ impl<'s> Queue<'s> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim_all(&mut self, args: &[Arg<'_>]) -> Result<()> {
         for (span, usage) in args.iter().filter_map(Arg::access) {
             self.claim(span, usage, Reach::OwnDevice)?;
@@ -301,7 +301,7 @@ impl Queue<'_> {
 }
 
 /// Returns whether there was anything to declare.
-#[inline]
+#[inline(always)]
 fn declare_all(
     recording: &mut Recording,
     args: &[Arg<'_>],
