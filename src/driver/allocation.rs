@@ -136,6 +136,10 @@ impl Allocation {
                 (watch.news().ordered_on).take_if(|id| *id != timeline.id);
             }
         }
+        // A frozen graph's launches leave no stamp.
+        let stamps_are_latest = sharing.watchers.is_empty();
+        let follow =
+            |user: &User| timeline.follow(&user.timeline, stamps_are_latest.then_some(user.stamp));
         let users = &mut sharing.users;
         let others = || users.iter().filter(|user| user.timeline.id != timeline.id);
         self.refuse_pending(others(), writes)?;
@@ -147,15 +151,13 @@ impl Allocation {
         };
         match known {
             _ if writes => {
-                others().try_for_each(|other| timeline.follow(&other.timeline))?;
+                others().try_for_each(follow)?;
                 *users = SmallVec::from_buf([user()]);
             }
             Some(index) if users[index].stamp.serial() == stamp.serial() => {}
             Some(index) => users[index].stamp = stamp,
             None => {
-                if let Some(writer) = users.first() {
-                    timeline.follow(&writer.timeline)?;
-                }
+                users.first().map_or(Ok(()), follow)?;
                 users.retain(|user| !user.timeline.is_finished());
                 users.push(user());
             }
@@ -322,7 +324,7 @@ impl Release {
         let ordered = timelines.try_for_each(|timeline| {
             let ordered = match home {
                 Some(home) if home.id == timeline.id => Ok(()),
-                Some(home) => home.follow(timeline),
+                Some(home) => home.follow(timeline, None),
                 None => timeline.drain(),
             };
             ordered.or_else(|_| timeline.device.synchronize())
@@ -346,6 +348,6 @@ impl Release {
             Some(Ok(None)) | None => {}
         }
         // SAFETY: the allocation is gone, and its every use has finished.
-        Ok(unsafe { self.device.bind()?.cuMemFree_v2(self.address) }?)
+        Ok(unsafe { self.device.driver().cuMemFree_v2(self.address) }?)
     }
 }

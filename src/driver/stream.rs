@@ -16,7 +16,8 @@ use crate::sys::{self, CUevent_flags, CUstream_flags, CallError, Driver};
 /// An ordered line of work on one device.
 ///
 /// A buffer may move between streams freely: each use is ordered after the conflicting uses before
-/// it. Dropping a stream waits for its work.
+/// it. Dropping a stream waits for its work, and for the whole device if it made uploads or
+/// temporaries.
 #[doc(alias = "CUstream")]
 pub struct Stream {
     device: Device,
@@ -24,7 +25,6 @@ pub struct Stream {
     owned: bool,
     timeline: Arc<Timeline>,
     stamp: Stamp,
-    last_serial: u32,
     heap: Arc<Heap>,
     staging: Staging,
 }
@@ -53,8 +53,7 @@ impl Stream {
             device: device.clone(),
             raw,
             owned,
-            stamp: Stamp::new(id, 0),
-            last_serial: 0,
+            stamp: Stamp::new(id, 1),
             heap: Heap::new(device, Some(timeline.clone())),
             timeline,
             staging: Staging::default(),
@@ -185,14 +184,20 @@ impl Stream {
 
     /// Uses from now on are pending, until [`Stream::close_recording`].
     pub(crate) fn open_recording(&mut self) {
-        self.last_serial = self.last_serial % Stamp::LAST_SERIAL + 1;
-        self.stamp = Stamp::new(self.id(), self.last_serial);
-        self.timeline.open_recording(self.last_serial);
+        self.next_epoch(true);
     }
 
+    /// Call it after the recording is submitted.
     pub(crate) fn close_recording(&mut self) {
-        self.stamp = Stamp::new(self.id(), 0);
-        self.timeline.close_recording();
+        self.next_epoch(false);
+    }
+
+    fn next_epoch(&mut self, records: bool) {
+        let ended = self.stamp.serial();
+        let next = ended % Stamp::LAST_SERIAL + 1;
+        self.stamp = Stamp::new(self.id(), next);
+        self.timeline
+            .end_epoch(ended, if records { next } else { 0 });
     }
 
     #[inline]

@@ -1,17 +1,21 @@
 //! The side of a stream that buffers and other threads see.
 
+use std::collections::VecDeque;
 use std::mem;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 
 use super::allocation::Release;
 use super::{Device, Event, Handle, lock};
 use crate::sys::{self, CUevent_flags, Driver};
 use crate::{Error, Result};
 
-/// Who used a buffer, and how: a timeline's id, the serial of its recording, and a write bit.
+/// How many epochs end in an event after another stream has waited for this one.
+const MARKED_EPOCHS: usize = 32;
+
+/// Who used a buffer, and how: a timeline's id, the serial of its epoch, and a write bit.
 ///
-/// Serial 0 is eager work, which is never pending.
+/// An epoch is one recording, or the eager work between two. Serials start at 1, and wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp(pub(super) u64);
 
@@ -55,6 +59,10 @@ struct State {
     raw: Option<Handle<sys::CUstream_st>>,
     /// Dropped memory that the open recording uses.
     held: Vec<Release>,
+    /// The ends of the latest epochs, oldest first. Waiting for one of these, and not for all that
+    /// the stream has been given since, is what lets the stages of a pipeline overlap.
+    epoch_ends: VecDeque<(u32, Arc<Event>)>,
+    epochs_to_mark: usize,
 }
 
 impl Timeline {
@@ -72,26 +80,40 @@ impl Timeline {
             state: Mutex::new(State {
                 raw: Some(raw),
                 held: Vec::new(),
+                epoch_ends: VecDeque::new(),
+                epochs_to_mark: 0,
             }),
         }
     }
 
-    pub(super) fn open_recording(&self, serial: u32) {
-        self.open.store(serial, Ordering::Release);
-    }
-
-    /// Call it after the recording is submitted.
-    pub(super) fn close_recording(&self) {
+    /// Ends an epoch, whose work is all submitted. `open` is the next one's serial if it records.
+    pub(super) fn end_epoch(&self, serial: u32, open: u32) {
         let mut state = lock(&self.state);
-        self.open.store(0, Ordering::Release);
+        self.open.store(open, Ordering::Release);
         let held = mem::take(&mut state.held);
+        if state.epochs_to_mark > 0 {
+            state.epochs_to_mark -= 1;
+            drop(state);
+            let end = self.mark().ok().flatten();
+            state = lock(&self.state);
+            state
+                .epoch_ends
+                .extend(end.map(|end| (serial, Arc::new(end))));
+            let kept = if state.epochs_to_mark > 0 {
+                MARKED_EPOCHS
+            } else {
+                0
+            };
+            let surplus = state.epoch_ends.len().saturating_sub(kept);
+            state.epoch_ends.drain(..surplus);
+        }
         drop(state);
         held.into_iter().for_each(Release::run);
     }
 
     /// Whether the use that `stamp` describes is recorded, and not yet submitted.
     pub(super) fn is_pending(&self, stamp: Stamp) -> bool {
-        stamp.serial() != 0 && stamp.serial() == self.open.load(Ordering::Acquire)
+        stamp.serial() == self.open.load(Ordering::Acquire)
     }
 
     /// Runs `release` again when the recording of `stamp` has been submitted.
@@ -121,9 +143,26 @@ impl Timeline {
         self.with_stream(|_, raw| unsafe { Event::record(&self.device, raw, flags) })
     }
 
-    /// Orders what this stream does next after all that `earlier` has been given.
-    pub(super) fn follow(&self, earlier: &Timeline) -> Result<()> {
-        let Some(event) = earlier.mark()? else {
+    /// The end of the epoch of `stamp`, or a later point.
+    fn mark_after(&self, stamp: Stamp) -> Result<Option<Arc<Event>>> {
+        let mut state = lock(&self.state);
+        state.epochs_to_mark = MARKED_EPOCHS;
+        let age = |serial: u32| serial.wrapping_sub(stamp.serial()) & Stamp::LAST_SERIAL;
+        let mut ends = state.epoch_ends.iter();
+        if let Some((_, end)) = ends.find(|(serial, _)| age(*serial) < Stamp::LAST_SERIAL / 2) {
+            return Ok(Some(end.clone()));
+        }
+        drop(state);
+        Ok(self.mark()?.map(Arc::new))
+    }
+
+    /// Orders what this stream does next after `earlier`'s use `stamp`, or after all its work.
+    pub(super) fn follow(&self, earlier: &Timeline, stamp: Option<Stamp>) -> Result<()> {
+        let event = match stamp {
+            Some(stamp) => earlier.mark_after(stamp)?,
+            None => earlier.mark()?.map(Arc::new),
+        };
+        let Some(event) = event else {
             return Ok(());
         };
         // SAFETY: the stream and the event are live.
@@ -141,7 +180,9 @@ impl Timeline {
     }
 
     pub(super) fn finish(&self) {
-        lock(&self.state).raw = None;
+        let mut state = lock(&self.state);
+        state.raw = None;
+        state.epoch_ends.clear();
     }
 
     pub(super) fn is_finished(&self) -> bool {

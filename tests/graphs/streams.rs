@@ -258,3 +258,27 @@ fn each_stage_of_a_pipeline_has_its_own_stream_and_replayer() -> Result<()> {
     assert_eq!(thread::spawn(finish).join().unwrap()?, (expected_output, 1));
     Ok(())
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_pipeline_stage_waits_for_its_input_and_not_for_the_step_after() -> Result<()> {
+    let gpu = Gpu::take()?;
+    let (mut first, mut second, mut replayer) = (gpu.stream()?, gpu.stream()?, Replayer::new());
+    let (mut ready, mut later) = (seeded(&mut first, 0)?, seeded(&mut first, 1)?);
+    let mut y = second.zeros(LEN)?;
+    gpu.mix(&mut second.queue(), &ready, &mut y, 0)?;
+
+    replayer.run(&mut first, |q| {
+        gpu.stir_after(SLOW_US, q, View::empty(), &mut ready, 1)
+    })?;
+    replayer.run(&mut first, |q| {
+        (0..10).try_for_each(|_| gpu.stall(q, &mut later))
+    })?;
+    gpu.mix(&mut second.queue(), &ready, &mut y, 0)?;
+    assert_eq!(
+        second.read(&y)?,
+        host::mixed(&host::advanced(0, [1]), LEN, 0)
+    );
+    assert!(!first.is_idle()?, "the second stage waited for the stall");
+    Ok(())
+}
