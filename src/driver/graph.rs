@@ -94,7 +94,8 @@ impl RawGraph {
     /// handle, `body`'s second argument, to `cudaGraphSetConditional` with 0.
     ///
     /// # Errors
-    /// If `body` fails or captures nothing. The node is then removed.
+    /// If `body` fails or captures nothing. The node is then removed, but its handle cannot be, so
+    /// the driver may refuse to instantiate this graph.
     ///
     /// # Safety
     /// `after` are nodes of this graph. `body` does not keep the stream, and what it launches ends
@@ -307,12 +308,24 @@ impl RawExec {
     /// `node` belongs to the live graph that this was made from.
     pub(crate) unsafe fn update(&mut self, node: Node, work: Work<'_>) -> Result<()> {
         let driver = self.device.bind()?;
-        // SAFETY: the parameters are valid for this call.
+        // SAFETY: the parameters are valid for this call. A kernel's are `CUDA_KERNEL_NODE_PARAMS`.
         work.with_node_params(&self.device, |params| unsafe {
-            Ok(driver.cuGraphExecNodeSetParams(self.raw(), node.raw(), params)?)
+            let (exec, node) = (self.raw(), node.raw());
+            Ok(match work {
+                Work::Launch { .. } => {
+                    let kernel = (&raw const params.__bindgen_anon_1.kernel).cast();
+                    driver.cuGraphExecKernelNodeSetParams_v2(exec, node, kernel)
+                }
+                _ => driver.cuGraphExecNodeSetParams(exec, node, params),
+            }?)
         })
     }
 }
+
+static_assertions::assert_eq_size!(
+    sys::CUDA_KERNEL_NODE_PARAMS,
+    sys::CUDA_KERNEL_NODE_PARAMS_v3
+);
 
 impl Drop for RawExec {
     fn drop(&mut self) {

@@ -208,6 +208,10 @@ impl Kernel {
         .map_err(|error| self.blame(&config, error.into()))
     }
 
+    pub(crate) fn device(&self) -> &Device {
+        &self.function.device
+    }
+
     #[inline]
     pub(crate) fn waits(&self) -> bool {
         self.waits
@@ -263,9 +267,9 @@ impl Kernel {
                 Payload::Memory { span, .. } if size == POINTER_BYTES => words.push(span.address),
                 Payload::Memory { span, len, .. } => words.extend([span.address, len as u64]),
                 Payload::Bytes(bytes) => pack_bytes(bytes, words),
-                // SAFETY: `Arg::untyped`'s caller vouched for this many bytes.
                 Payload::Untyped(at) => {
-                    pack_bytes(unsafe { std::slice::from_raw_parts(at, size) }, words)
+                    // SAFETY: `Arg::untyped`'s caller vouched for this many bytes.
+                    pack_bytes(unsafe { std::slice::from_raw_parts(at, size) }, words);
                 }
             }
         }

@@ -63,6 +63,12 @@ elements! {
     F64 f64: "double";
 }
 
+impl Element {
+    fn matches(self, other: Self) -> bool {
+        self == other || self == Self::Any || other == Self::Any
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) struct Parameter {
     declaration: String,
@@ -134,8 +140,7 @@ impl Parameter {
             (Payload::Memory { usage, .. }, Some(Usage::EarlyRead)) if usage == Usage::Read => {
                 "memory that is not `Arg::constant`"
             }
-            _ if [arg.element, Element::Any].contains(&self.element) => return None,
-            _ if arg.element == Element::Any => return None,
+            _ if arg.element.matches(self.element) => return None,
             _ => arg.element.name(),
         };
         Some(format!("is `{}`, and was given {given}", self.declaration))

@@ -44,6 +44,13 @@ impl Plan {
         Self(all)
     }
 
+    /// Makes some programmatic edges ordinary, which is always safe.
+    pub(crate) fn make_ordinary(&mut self, mut chosen: impl FnMut(&Edge) -> bool) {
+        for edge in self.0.iter_mut().filter(|edge| edge.programmatic) {
+            edge.programmatic = !chosen(edge);
+        }
+    }
+
     pub(crate) fn edges(&self) -> &[Edge] {
         &self.0
     }

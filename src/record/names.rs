@@ -28,6 +28,16 @@ impl Names {
         });
     }
 
+    /// The operations from `len` on are gone, but their buffers will not be announced again.
+    pub(super) fn rewind(&mut self, len: usize) {
+        let later = self
+            .0
+            .iter_mut()
+            .rev()
+            .take_while(|entry| entry.since > len);
+        later.for_each(|entry| entry.since = len);
+    }
+
     pub(super) fn clear(&mut self) {
         self.0.clear();
     }

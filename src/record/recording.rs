@@ -3,11 +3,12 @@
 //! `operations` is the shape, which a built graph cannot change. `values` is all that a patch can
 //! change. `accesses` decides the edges. A conditional is followed by its bodies, in line.
 
+use std::hash::BuildHasher;
 use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::names::Names;
 use super::{Access, Captured};
@@ -238,15 +239,28 @@ impl Recording {
         self.accesses.truncate(accesses);
         self.captured.truncate(captured);
         self.uploads.truncate(uploads);
+        self.names.rewind(operations);
         self.hashes = checkpoint.hashes;
+    }
+
+    /// A hash of all that was recorded since `checkpoint`. Captured work has none: no two captures
+    /// are equal.
+    pub(crate) fn digest_since(&self, checkpoint: &Checkpoint) -> Option<u64> {
+        let [_, values, _, captured, uploads] = checkpoint.lengths;
+        let recorded = (
+            self.placement_hash(),
+            &self.values[values..],
+            &self.uploads[uploads..],
+        );
+        (self.captured.len() == captured).then(|| FxBuildHasher.hash_one(recorded))
     }
 
     /// Empties it, and keeps its capacity.
     pub(crate) fn clear(&mut self) {
+        self.names.clear();
         self.rewind(&Self::default().checkpoint());
         self.kernels.clear();
         self.kernel_indices.clear();
-        self.names.clear();
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::instance::Instance;
+use super::overlap;
 use super::replayer::Limits;
 use super::stats::{Fallback, Ran};
 use crate::Result;
@@ -195,7 +196,7 @@ impl Cache {
             return found(index, changed, false);
         }
 
-        let plan = Plan::of(recording);
+        let plan = overlap::plan(recording);
         match (variants.iter()).rposition(|variant| variant.instance.plan == plan && alike(variant))
         {
             Some(index) => {
@@ -237,7 +238,7 @@ impl Cache {
         while !self.has_room_for(recording) {
             self.evict();
         }
-        let plan = plan.unwrap_or_else(|| Plan::of(recording));
+        let plan = plan.unwrap_or_else(|| overlap::plan(recording));
         let instance = (self.inbox_for(recording, stream))
             .and_then(|inbox| Instance::build(recording, plan, inbox, stream))
             .map_err(|error| {

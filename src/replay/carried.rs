@@ -1,6 +1,9 @@
 //! The state that a frozen graph or a device body may change.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
 
 use crate::driver::{Allocation, Buffer, Mapped, Pinned};
 
@@ -21,7 +24,11 @@ pub trait Carried {
 }
 
 /// Passed through [`Carried::visit`] to each buffer.
-pub struct Visitor<'a>(&'a mut dyn FnMut(Slot<'_>));
+pub struct Visitor<'a> {
+    visit: &'a mut dyn FnMut(Slot<'_>),
+    /// A hash of every container's length, which changes if a buffer moves from one to another.
+    lengths: u64,
+}
 
 /// A place that holds an allocation.
 pub(super) enum Slot<'a> {
@@ -42,15 +49,21 @@ impl Slot<'_> {
 
 impl Visitor<'_> {
     pub(super) fn fixed(&mut self, allocation: &Arc<Allocation>) {
-        (self.0)(Slot::Fixed(allocation));
+        (self.visit)(Slot::Fixed(allocation));
     }
 }
 
+/// Returns a hash of the lengths of the containers.
 pub(super) fn for_each_slot(
     carried: &mut (impl Carried + ?Sized),
     mut visit: impl FnMut(Slot<'_>),
-) {
-    carried.visit(&mut Visitor(&mut visit));
+) -> u64 {
+    let mut visitor = Visitor {
+        visit: &mut visit,
+        lengths: 0,
+    };
+    carried.visit(&mut visitor);
+    visitor.lengths
 }
 
 /// Defines a struct and makes it [`Carried`]. A field of host state does not compile.
@@ -90,7 +103,7 @@ macro_rules! carried {
 
 impl<T> Carried for Buffer<T> {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
-        (visitor.0)(Slot::Movable(&mut self.allocation));
+        (visitor.visit)(Slot::Movable(&mut self.allocation));
     }
 }
 
@@ -106,24 +119,35 @@ impl<T> Carried for Pinned<T> {
     }
 }
 
+impl<C: Carried + ?Sized> Carried for &mut C {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        C::visit(self, visitor);
+    }
+}
+
+impl<C: Carried + ?Sized> Carried for Box<C> {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        C::visit(self, visitor);
+    }
+}
+
 macro_rules! containers {
-    ($([$($generics:tt)*] $container:ty: |$this:ident| $items:expr;)*) => {$(
+    ($([$($generics:tt)*] $container:ty;)*) => {$(
         impl<$($generics)*> Carried for $container {
             fn visit(&mut self, visitor: &mut Visitor<'_>) {
-                let $this = self;
-                $items.into_iter().for_each(|item: &mut C| item.visit(visitor));
+                let items = self.iter_mut();
+                visitor.lengths = FxBuildHasher.hash_one((visitor.lengths, items.len()));
+                items.for_each(|item: &mut C| item.visit(visitor));
             }
         }
     )*};
 }
 
 containers! {
-    [C: Carried + ?Sized] &mut C: |this| [&mut **this];
-    [C: Carried + ?Sized] Box<C>: |this| [&mut **this];
-    [C: Carried] Option<C>: |this| this;
-    [C: Carried] Vec<C>: |this| this;
-    [C: Carried] [C]: |this| this;
-    [C: Carried, const N: usize] [C; N]: |this| this;
+    [C: Carried] Option<C>;
+    [C: Carried] Vec<C>;
+    [C: Carried] [C];
+    [C: Carried, const N: usize] [C; N];
 }
 
 macro_rules! tuples {

@@ -15,6 +15,7 @@ use crate::record::{Access, Loop, Recording};
 use crate::{Error, Result};
 
 const MAX_CASES: usize = 4096;
+const STEADY_TRIES: usize = 8;
 
 /// One trip of a loop, which must write the loop's flag.
 pub(super) struct Trip<'a> {
@@ -76,7 +77,7 @@ impl Queue<'_> {
         let trip = |q: &mut Queue<'_>, carried: &mut C| q.run_trip(state, |q| body(q, carried));
         self.record_or_drive(
             carried,
-            |q, carried, home| q.record_loop(state, carried, home, &trip),
+            |q, carried, home| q.record_steady_loop(state, carried, home, &trip),
             |q, carried| {
                 let mut action = Action::Enter;
                 loop {
@@ -268,6 +269,33 @@ impl Queue<'_> {
             ));
         }
         Ok(())
+    }
+
+    /// `Fn` keeps a body from changing host state, but not from reading a `Cell` or a clock. So the
+    /// outermost loop must record the same twice running. A free on another thread can move a
+    /// temporary in between, hence the further tries.
+    fn record_steady_loop<C: Carried + ?Sized>(
+        &mut self,
+        state: LoopState<'_>,
+        carried: &mut C,
+        home: &Slots,
+        trip: &impl Fn(&mut Queue<'_>, &mut C) -> Result<()>,
+    ) -> Result<()> {
+        let owner = self.recorder.as_ref().map(|recorder| &recorder.owner);
+        let checked_outside = self.trip.is_some() || matches!(owner, Some(Owner::Frozen(_)));
+        let (checkpoint, mut last) = (self.recording().checkpoint(), None);
+        for _ in 0..STEADY_TRIES {
+            self.recording().rewind(&checkpoint);
+            self.record_loop(state, carried, home, trip)?;
+            let digest = self.recording().digest_since(&checkpoint);
+            if checked_outside || digest.is_none() || digest == last {
+                return Ok(());
+            }
+            last = digest;
+        }
+        Err(malformed(
+            "the loop's body depends on host state that changes; keep that on the device",
+        ))
     }
 
     /// A body that swaps buffers is recorded twice, so that a pair of trips needs no copy.

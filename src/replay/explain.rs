@@ -2,10 +2,13 @@
 
 use std::fmt::{self, Write};
 
+use super::overlap;
 use super::stats::Ran;
 use crate::driver::Usage;
-use crate::plan::{self, Plan};
+use crate::plan;
 use crate::record::{Access, Command, Recording};
+
+pub(super) const END_OF_STEP: &str = "the end of the step";
 
 /// A step's plan. It displays as text, and [`Explanation::dot`] gives it for Graphviz.
 ///
@@ -48,7 +51,7 @@ impl Explanation {
     pub(super) fn new<'a>(parts: impl Iterator<Item = (&'a Recording, Ran, &'a str)>) -> Self {
         let (mut segments, mut edges, mut first) = (Vec::new(), Vec::new(), 0);
         for (recording, ran, ended_by) in parts {
-            edges.extend(Plan::of(recording).edges().iter().map(|edge| Edge {
+            edges.extend(overlap::plan(recording).edges().iter().map(|edge| Edge {
                 from: first + edge.from,
                 to: first + edge.to,
                 programmatic: edge.programmatic,

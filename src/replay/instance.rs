@@ -126,8 +126,8 @@ impl Builder<'_> {
             .collect();
         let command = self.recording.command(index);
         let handle = match command {
-            // SAFETY: edges join siblings, whose nodes are in this graph.
             Command::Captured(captured) => {
+                // SAFETY: edges join siblings, whose nodes are in this graph.
                 return unsafe { graph.add_child(&after, &captured.graph) };
             }
             Command::Conditional(..) => graph.new_condition(false)?,

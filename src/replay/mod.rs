@@ -12,6 +12,7 @@ pub(crate) mod foreign;
 mod frozen;
 mod instance;
 mod memory;
+mod overlap;
 mod queue;
 mod replayer;
 mod slots;

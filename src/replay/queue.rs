@@ -10,6 +10,9 @@ use crate::driver::{Arg, Device, Kernel, LaunchConfig, Reach, Span, Stream, Usag
 use crate::record::{Access, Captured, Recording};
 use crate::{Error, Result, sys};
 
+/// The driver's time to build a graph grows faster than the graph, so a step splits at this length.
+const LONGEST_SEGMENT: usize = 4096;
+
 /// Where a step sends its work.
 ///
 /// [`Stream::queue`] gives one that launches at once. [`Replayer::run`](super::Replayer::run) and
@@ -122,6 +125,11 @@ impl<'s> Queue<'s> {
         if config.is_empty() {
             return Ok(());
         }
+        if (self.recorder.as_ref())
+            .is_some_and(|r| r.recording.len() >= LONGEST_SEGMENT && r.refusal.is_none())
+        {
+            self.end_long_segment()?;
+        }
         self.claim_all(args)?;
         let Some(Recorder { recording, .. }) = &mut self.recorder else {
             // SAFETY: the memory is claimed, and the caller vouches for the kernel.
@@ -197,6 +205,11 @@ impl<'s> Queue<'s> {
             trip: self.trip,
             indirect: self.indirect,
         })
+    }
+
+    #[cold]
+    fn end_long_segment(&mut self) -> Result<()> {
+        self.between_segments("its length", |_| Ok(()))
     }
 
     /// The error for work that a frozen graph or a body cannot hold.

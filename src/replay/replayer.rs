@@ -4,7 +4,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::{fmt, mem};
 
 use super::cache::Cache;
-use super::explain::Explanation;
+use super::explain::{END_OF_STEP, Explanation};
 use super::foreign::{self, nvtx};
 use super::queue::{Owner, Queue, Recorder};
 use super::stats::{Fallback, Ran, Stats};
@@ -141,7 +141,7 @@ impl Replayer {
         };
         let mut queue = Queue::new(stream, Some(recorder));
         let stepped = panic::catch_unwind(AssertUnwindSafe(|| step(&mut queue)));
-        let submitted = session.submit(recording, stream, "the end of the step");
+        let submitted = session.submit(recording, stream, END_OF_STEP);
         let result = stepped.unwrap_or_else(|panic| panic::resume_unwind(panic));
         submitted.and(result)
     }
@@ -214,6 +214,8 @@ impl Session {
                 tracing::warn!("a segment {ran}; Replayer::stats counts any more");
             }
             self.remember(recording, ran, cause);
+        } else if cause != END_OF_STEP {
+            self.remember(recording, Ran::Empty, cause);
         }
         stream.close_recording();
         recording.clear();

@@ -13,12 +13,13 @@ use crate::{Error, Result};
 pub(super) struct Slots {
     movable: Vec<Arc<Allocation>>,
     fixed: Vec<Arc<Allocation>>,
+    lengths: u64,
 }
 
 impl Slots {
     pub(super) fn of(carried: &mut (impl Carried + ?Sized)) -> Self {
         let mut slots = Self::default();
-        for_each_slot(carried, |slot| match slot {
+        slots.lengths = for_each_slot(carried, |slot| match slot {
             Slot::Movable(allocation) => slots.movable.push(allocation.clone()),
             Slot::Fixed(allocation) => slots.fixed.push(allocation.clone()),
         });
@@ -42,7 +43,7 @@ impl Slots {
 
     /// Whether the two differ only in which buffers their movable slots hold.
     fn has_frame_of(&self, other: &Self) -> bool {
-        self.movable.len() == other.movable.len()
+        (self.lengths, self.movable.len()) == (other.lengths, other.movable.len())
             && addresses(&self.fixed).eq(addresses(&other.fixed))
     }
 

@@ -29,7 +29,7 @@ pub struct Fallbacks {
     pub new: u64,
     /// Free device memory was under the floor.
     pub low_memory: u64,
-    /// The driver could not build the graph, now or recently.
+    /// The driver could not build the graph or patch it, now or recently.
     pub build_failed: u64,
     /// The driver could not launch the graph.
     pub launch_failed: u64,
@@ -47,6 +47,7 @@ pub(super) enum Ran {
     Built,
     Eagerly(Fallback),
     Frozen,
+    Empty,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +63,8 @@ impl Stats {
     /// Returns how often that has now happened.
     pub(super) fn count(&mut self, ran: Ran) -> u64 {
         let counter = match ran {
-            Ran::Hit | Ran::Frozen => &mut self.hits,
+            Ran::Frozen | Ran::Empty => return 0,
+            Ran::Hit => &mut self.hits,
             Ran::Patched(_) => &mut self.patches,
             Ran::Built => &mut self.builds,
             Ran::Eagerly(Fallback::New) => &mut self.fallbacks.new,
@@ -83,6 +85,7 @@ impl fmt::Display for Ran {
             Self::Patched(nodes) => return write!(f, "replayed with {nodes} patched"),
             Self::Built => "built and launched",
             Self::Frozen => "frozen",
+            Self::Empty => "empty",
             Self::Eagerly(Fallback::New) => "ran eagerly, since it has not repeated yet",
             Self::Eagerly(Fallback::LowMemory) => "ran eagerly, since device memory is low",
             Self::Eagerly(Fallback::BuildFailed) => "ran eagerly, since its graph did not build",

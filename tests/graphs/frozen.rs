@@ -238,3 +238,23 @@ fn a_graph_moves_between_streams_and_outlives_the_one_that_froze_it() -> Result<
     );
     Ok(())
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn moving_a_buffer_to_another_container_is_an_error() -> Result<()> {
+    let gpu = Gpu::take()?;
+    let mut stream = gpu.stream()?;
+    let mut pair = (Some(seeded(&mut stream, 0)?), None);
+    let mut graph = Graph::freeze(&mut stream, &mut pair, |q, (first, _)| {
+        first.iter_mut().try_for_each(|x| gpu.advance(q, x, 1))
+    })?;
+    mem::swap(&mut pair.0, &mut pair.1);
+    assert_fails!(graph.launch(&mut stream, &mut pair), Error::Stale { .. });
+
+    let moving = Graph::freeze(&mut stream, &mut pair, |_, (first, second)| {
+        mem::swap(first, second);
+        Ok(())
+    });
+    assert_fails!(moving, Error::ControlFlow { .. });
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! WHILE loops: their trips, their bound, and the state that they carry.
 
+use std::cell::Cell;
 use std::mem;
 
 use cuda_replay::{Buffer, Condition, Error, Graph, Queue, Replayer, Result, Stream, carried};
@@ -313,5 +314,25 @@ fn a_body_holds_eleven_thousand_temporaries() -> Result<()> {
         host::stir(&last, &mut expected, 0);
     }
     assert_eq!(stream.read(&carried.state)?, expected);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_body_that_counts_in_a_cell_is_an_error() -> Result<()> {
+    let gpu = Gpu::take()?;
+    let mut stream = gpu.stream()?;
+    let (mut carried, target) = (Loop::new(&mut stream)?, stream.upload(&[3])?);
+    let position = Cell::new(0);
+    let step = |q: &mut Queue, c: &mut Loop| {
+        c.run(&gpu, q, 10, &target, |q, c| {
+            gpu.advance(q, &mut c.state, position.replace(position.get() + 1))
+        })
+    };
+    let replayed = Replayer::new().run(&mut stream, |q| step(q, &mut carried));
+    assert!(assert_fails!(replayed, Error::ControlFlow { .. }).contains("host state"));
+    let frozen = Graph::freeze(&mut stream, &mut carried, step);
+    assert!(assert_fails!(frozen, Error::NotRecordable { .. }).contains("host state"));
+    assert_eq!(stream.read(&carried.state)?, host::seeded(0));
     Ok(())
 }

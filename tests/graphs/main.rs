@@ -4,8 +4,8 @@
 //! proves that the tests beside it could fail on this GPU.
 //!
 //! `CUDA_REPLAY_TEST_DIVISOR=100` makes the long tests 100 times shorter. Under compute-sanitizer,
-//! set it and pass `--skip control_ --skip refus --skip memory`: the tool hides races, reports each
-//! driver error, and has memory of its own.
+//! set it, give the tool `--report-api-errors no`, and pass `--skip control_ --skip flat --skip
+//! limits:: --skip scratch_memory`: the tool hides races, and has memory of its own.
 
 mod branches;
 mod checking;

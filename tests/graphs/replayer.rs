@@ -159,6 +159,22 @@ fn work_marked_eager_ends_a_segment_and_keeps_its_place() -> Result<()> {
     Ok(())
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn a_very_long_step_is_several_graphs() -> Result<()> {
+    let gpu = Gpu::take()?;
+    let replayer = gpu.compare(
+        4,
+        |stream| seeded(stream, 0),
+        |q, x, step| (0..9000).try_for_each(|salt| gpu.advance(q, &mut *x, salt + step)),
+        |stream, x| stream.read(x),
+    )?;
+    let explanation = replayer.explain();
+    let lengths = explanation.segments().iter().map(|s| s.operations.len());
+    assert_eq!(Vec::from_iter(lengths), [4096, 4096, 808]);
+    Ok(())
+}
+
 /// Keeps each event's fields as a line of text.
 #[derive(Default)]
 struct Lines(Mutex<Vec<String>>);

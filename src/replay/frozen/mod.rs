@@ -10,12 +10,12 @@ pub(super) use footprint::Footprint;
 use std::fmt;
 
 use super::carried::Carried;
-use super::explain::Explanation;
+use super::explain::{END_OF_STEP, Explanation};
 use super::instance::Instance;
+use super::overlap;
 use super::queue::Queue;
 use super::stats::Ran;
 use crate::driver::{Buffer, Stream};
-use crate::plan::Plan;
 use crate::{Error, Result, sys};
 use phases::Arrangement;
 
@@ -23,7 +23,7 @@ use phases::Arrangement;
 ///
 /// The closure does not run again, so it cannot change host state: it is `Fn`, over [`Carried`]
 /// device memory. The graph keeps no buffer alive. If one that it uses is dropped or replaced, the
-/// next launch is an error.
+/// next launch is an error. Dropping a graph that has temporaries waits for the device.
 ///
 /// ```no_run
 /// use cuda_replay::{Device, Graph, Stream};
@@ -82,7 +82,7 @@ impl Graph {
         footprint.add(uploads.allocation(), true, stream)?;
         let (mut phases, mut address) = (Vec::new(), uploads.address());
         for (arrangement, recording) in recorded {
-            let instance = Instance::build(&recording, Plan::of(&recording), address, stream)?;
+            let instance = Instance::build(&recording, overlap::plan(&recording), address, stream)?;
             address += recording.uploads.len() as u64;
             phases.push((arrangement, instance));
         }
@@ -125,7 +125,7 @@ impl Graph {
     /// The plan of the next launch.
     pub fn explain(&self) -> Explanation {
         let recording = &self.phases[self.next_phase].1.recording;
-        Explanation::new([(recording, Ran::Frozen, "the end of the step")].into_iter())
+        Explanation::new([(recording, Ran::Frozen, END_OF_STEP)].into_iter())
     }
 
     /// The instance that the next launch uses, valid while `self` lives. Launching it by hand skips

@@ -15,8 +15,12 @@ use crate::{Error, Result};
 /// If the swaps have not come full circle by then, the last phase moves the contents instead.
 const MAX_PHASES: usize = 6;
 
-/// What each slot holds when a phase starts. `None` is a slot that does not matter.
-pub(super) struct Arrangement(Vec<Option<Weak<Allocation>>>);
+/// The carried value when a phase starts.
+pub(super) struct Arrangement {
+    /// `None` is a slot that does not matter.
+    slots: Vec<Option<Weak<Allocation>>>,
+    lengths: u64,
+}
 
 /// Returns each phase, and leaves `carried` as it was.
 pub(super) fn record<C: Carried + ?Sized>(
@@ -103,17 +107,17 @@ fn refuse_host_state(first: &Recording, second: &Recording) -> Result<()> {
 
 /// A buffer that the graph neither uses nor moves may be replaced freely.
 fn forget_idle_slots(phases: &mut [(Arrangement, Recording)], footprint: &Footprint) {
-    for slot in 0..phases[0].0.0.len() {
-        let Some(first) = phases[0].0.0[slot].clone() else {
+    for slot in 0..phases[0].0.slots.len() {
+        let Some(first) = phases[0].0.slots[slot].clone() else {
             continue;
         };
         let stays = |(phase, _): &(Arrangement, _)| {
-            (phase.0.get(slot).and_then(Option::as_ref)).is_some_and(|held| held.ptr_eq(&first))
+            (phase.slots.get(slot).and_then(Option::as_ref)).is_some_and(|held| held.ptr_eq(&first))
         };
         if !footprint.uses(&first) && phases.iter().all(stays) {
             phases
                 .iter_mut()
-                .for_each(|(phase, _)| phase.0[slot] = None);
+                .for_each(|(phase, _)| phase.slots[slot] = None);
         }
     }
 }
@@ -121,34 +125,39 @@ fn forget_idle_slots(phases: &mut [(Arrangement, Recording)], footprint: &Footpr
 impl Arrangement {
     fn of(carried: &mut (impl Carried + ?Sized)) -> Self {
         let mut slots = Vec::new();
-        for_each_slot(carried, |slot| {
+        let lengths = for_each_slot(carried, |slot| {
             slots.push(Some(Arc::downgrade(slot.allocation())))
         });
-        Self(slots)
+        Self { slots, lengths }
     }
 
     pub(super) fn holds(&self, allocation: &Arc<Allocation>) -> bool {
-        (self.0.iter().flatten()).any(|held| held.as_ptr() == Arc::as_ptr(allocation))
+        (self.slots.iter().flatten()).any(|held| held.as_ptr() == Arc::as_ptr(allocation))
     }
 
     /// The first slot at which `carried` is arranged otherwise.
     #[inline]
     pub(super) fn mismatch(&self, carried: &mut (impl Carried + ?Sized)) -> Option<usize> {
         let (mut index, mut mismatch) = (0, None);
-        for_each_slot(carried, |slot| {
-            if let Some(Some(held)) = self.0.get(index)
+        let lengths = for_each_slot(carried, |slot| {
+            if let Some(Some(held)) = self.slots.get(index)
                 && held.as_ptr() != Arc::as_ptr(slot.allocation())
             {
                 mismatch.get_or_insert(index);
             }
             index += 1;
         });
-        mismatch.or((index != self.0.len()).then(|| index.min(self.0.len())))
+        let count = self.slots.len();
+        mismatch.or(((index, lengths) != (count, self.lengths)).then_some(count))
     }
 
     #[cold]
     pub(super) fn stale(&self, slot: usize) -> Error {
-        let (buffer, problem) = match self.0.get(slot).and_then(|held| held.as_ref()?.upgrade()) {
+        let (buffer, problem) = match self
+            .slots
+            .get(slot)
+            .and_then(|held| held.as_ref()?.upgrade())
+        {
             Some(allocation) => (allocation.describe(), "was moved or replaced"),
             None => ("the carried value".into(), "has other buffers"),
         };
@@ -157,7 +166,11 @@ impl Arrangement {
 
     /// Arranges the buffers of `carried` this way.
     pub(super) fn apply(&self, carried: &mut (impl Carried + ?Sized)) {
-        let held: Vec<_> = self.0.iter().map(|held| held.as_ref()?.upgrade()).collect();
+        let held: Vec<_> = self
+            .slots
+            .iter()
+            .map(|held| held.as_ref()?.upgrade())
+            .collect();
         let mut held = held.into_iter();
         for_each_slot(carried, |slot| {
             if let (Some(Some(allocation)), Slot::Movable(slot)) = (held.next(), slot) {

@@ -67,6 +67,48 @@ pub fn run(rig: &Rig) -> Result {
             sweep,
         )?;
     }
+    for per_multiprocessor in [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 20] {
+        let blocks = per_multiprocessor * multiprocessors;
+        let len = (blocks * threads) as usize;
+        let kinds = [
+            (
+                "compute",
+                Work {
+                    blocks,
+                    len,
+                    ..compute(600)
+                },
+            ),
+            ("memory", sweep(blocks as usize)),
+        ];
+        for (kind, work) in kinds {
+            partial_wave(
+                rig,
+                &format!("step/gpu/waves/{kind}/{per_multiprocessor}"),
+                work,
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// A chain whose grids fill part of the GPU, where an early launch can spread the blocks unevenly.
+fn partial_wave(rig: &Rig, case: &str, work: Work) -> Result {
+    if !rig.bench.wants(case) {
+        return Ok(());
+    }
+    let workload = Workload::chain(work, 50);
+    let (us, captured_us) = replayed_and_captured_us(rig, &workload)?;
+    let mut stream = Stream::new(rig.bench.device())?;
+    let x = stream.zeros(workload.len)?;
+    // SAFETY: `x` is dropped after the launches end.
+    let always_early_us = unsafe {
+        let graph = workload.raw_graph(rig.bench.device(), &x, Edges::Programmatic)?;
+        median_gpu_us(&mut stream, SAMPLES, |stream| graph.launch(stream))
+    }?;
+    let more = [("all_programmatic_us", always_early_us)];
+    rig.bench
+        .report_with(case, us, CAPTURED, Some(captured_us), &more);
     Ok(())
 }
 

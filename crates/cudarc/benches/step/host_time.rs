@@ -1,6 +1,6 @@
 //! The host's time for a step.
 
-use cuda_replay::{Graph, LaunchConfig, Limits, Replayer, Stream};
+use cuda_replay::{Graph, LaunchConfig, Replayer, Stream};
 use cudarc::driver::PushKernelArg;
 use test_support::bench::{elapsed_us, median_of};
 use test_support::raw::Edges;
@@ -63,11 +63,12 @@ fn chain(rig: &Rig, count: usize) -> Workload<'_> {
     )
 }
 
-/// Fails unless every step but the first was a graph's launch.
+/// Fails unless the last step was all graph launches.
 fn expect_replays(replayer: &Replayer) -> Result {
-    match replayer.stats() {
-        stats if stats.builds + stats.hits + stats.patches + 1 == stats.steps => Ok(()),
-        stats => Err(format!("the step was not replayed: {stats:?}").into()),
+    let explanation = replayer.explain();
+    match (explanation.segments().iter()).all(|segment| segment.outcome.starts_with("replayed")) {
+        true => Ok(()),
+        false => Err(format!("the step was not replayed: {:?}", replayer.stats()).into()),
     }
 }
 
@@ -217,34 +218,15 @@ fn never_repeats(rig: &Rig, case: &str, stream: &mut Stream) -> Result {
 /// A warm step of `COUNT` kernels, and the step that plans and builds it.
 fn growth<const COUNT: usize>(rig: &Rig, case: &str, stream: &mut Stream) -> Result {
     let workload = Workload::branches(Work::tiny(&rig.kernels, 1), 4, COUNT);
-    let mut replayer = Replayer::with_limits(Limits {
-        max_operations: 2 * COUNT,
-        ..Limits::default()
-    });
-    let mut x = stream.zeros(workload.len)?;
-
-    let mut raw = None;
-    let raw_build_us = elapsed_us(|| -> Result {
-        // SAFETY: `x` is dropped after the launches end.
-        unsafe {
-            raw.insert(workload.raw_graph(rig.bench.device(), &x, Edges::Programmatic)?)
-                .launch(stream)
-        }?;
-        Ok(())
-    })?;
-    let raw = raw.expect("it was built");
-
+    let (mut x, mut peer) = (stream.zeros(workload.len)?, rig.peer.load(&workload)?);
+    let mut replayer = Replayer::new();
     let mut step =
         |stream: &mut Stream, step| replayer.run(stream, |q| workload.queue(q, &mut x, step));
-    step(stream, 0)?;
-    stream.synchronize()?;
-    let build_us = elapsed_us(|| step(stream, 0))?;
-    // SAFETY: as above.
-    let launch_raw = |stream: &mut Stream, _| Ok(unsafe { raw.launch(stream) }?);
-    let (us, raw_us) = race(rig, stream, 5, step, launch_raw)?;
+    let warm_up_us = elapsed_us(|| (0..2).try_for_each(|_| step(stream, 0)))?;
+    let (us, eager_us) = race(rig, stream, 1, step, |_, step| peer.launch(&workload, step))?;
     expect_replays(&replayer)?;
-    let more = [("build_us", build_us), ("raw_build_us", raw_build_us)];
+    let more = [("first_two_steps_us", warm_up_us)];
     rig.bench
-        .report_with(case, us, "raw cuGraphLaunch", Some(raw_us), &more);
+        .report_with(case, us, EAGER, Some(eager_us), &more);
     Ok(())
 }
