@@ -104,7 +104,7 @@ impl<'a> Checker<'a> {
         checker.used_records(&mut used);
         named.extend((0..program.defs.len()).filter_map(|id| Some((id, checker.namesake(id)?))));
         for (id, name) in named {
-            if !used.contains_key(&id) {
+            if !used.contains_key(&id) && !checker.is_stand_in(id) {
                 checker.uses.push((id, name));
                 checker.used_records(&mut used);
             }

@@ -43,8 +43,6 @@ impl<'a> Checker<'a> {
                 .count();
             let (is_c, shares_fields) = (has_repr(def.attributes, "C"), 2 * shared > theirs.len());
             match likeness {
-                // CUPTI's headers declare stand-ins for the retired structs.
-                _ if names == ["dummy"] => false,
                 Likeness::Exact => is_c || shares_fields,
                 // A name like `cuLaunch_params` is from another of NVIDIA's headers.
                 Likeness::Respelled if !looks_like_cuda(&def.name) => is_c,
@@ -71,6 +69,12 @@ impl<'a> Checker<'a> {
         chosen.filter(|_| {
             self.program.type_of(id) == Ty::Record(id) && !self.is_opaque(&Ty::Record(id))
         })
+    }
+
+    /// Whether a struct only holds a name, as CUPTI's headers have for the retired structs.
+    pub fn is_stand_in(&self, id: DefId) -> bool {
+        let laid = self.program.lay_out(id);
+        laid.is_ok_and(|laid| matches!(&laid.fields[..], [only] if only.name == "dummy"))
     }
 
     pub fn record(&mut self, id: DefId, name: &'a str) {

@@ -134,3 +134,23 @@ fn verify_prints_the_headers_release_and_the_driver() {
         "{text}"
     );
 }
+
+#[test]
+#[cfg(unix)]
+fn verify_lists_what_a_driver_lacks_and_fails_on_an_address_of_another_version() {
+    let folder = folder_of(&[("driver.c", include_str!("cases/driver.c"))]);
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-o", "driver.so", "driver.c"]);
+    assert!(compiler.current_dir(&folder).status().unwrap().success());
+    let driver = folder.path().join("driver.so");
+    let (status, text) = run(&[], &["verify", "--driver", driver.to_str().unwrap()]);
+    assert_eq!(status, 1, "{text}");
+    for line in [
+        "for CUDA 12.4",
+        "lacks     cuGraphAddNode_v2 (CUDA 12.3)",
+        "WRONG     cuMemFree_v2",
+        "3 of 4 confirmed",
+    ] {
+        assert!(text.contains(line), "{text}");
+    }
+}

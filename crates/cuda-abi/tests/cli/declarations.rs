@@ -331,6 +331,8 @@ fn a_programs_own_declarations_are_left_alone() {
         r#"extern "C" { fn cublasCreate_v2(handle: u8); fn launch(n: i32); }
         #[repr(C)] struct LaunchConfig { rows: u32 }
         struct CudaLaunchConfig { rows: u32 }
+        #[repr(C)] struct cuLaunch_params_st { f: *mut u8 }
+        #[repr(C)] struct CUDA_MEMCPY2D_v1_st { dummy: i32 }
         enum CudaError { OutOfMemory }"#,
     );
     assert!(

@@ -59,6 +59,15 @@ fn one_file_sees_its_crates_names_and_none_of_its_faults() {
 }
 
 #[test]
+fn a_file_brings_its_modules_with_it() {
+    let folder = folder_of(&[("lib.rs", "mod ffi;"), ("ffi.rs", WRONG)]);
+    assert_eq!(
+        errors(&check_path(&folder.path().join("lib.rs"))),
+        ["cuInit"]
+    );
+}
+
+#[test]
 fn the_feature_named_for_the_headers_release_is_on() {
     let ours = TOOLKIT.version().0;
     let right = WRONG.replace("u64", "u32");

@@ -379,6 +379,13 @@ impl<'a> Visit<'a> for Indexer<'_, 'a> {
         );
     }
 
+    fn visit_trait_item_fn(&mut self, item: &'a syn::TraitItemFn) {
+        if let Some(block) = &item.default {
+            self.body(Body::Function(block, &item.sig.output));
+            self.visit_block(block);
+        }
+    }
+
     fn visit_block(&mut self, block: &'a syn::Block) {
         let mut site = self.site.clone();
         if block

@@ -17,7 +17,7 @@ pub(in crate::check) struct Source {
     pub path: PathBuf,
     pub text: String,
     pub syntax: Result<syn::File>,
-    /// Whether the user asked about it. The rest of its crate is read for its names alone.
+    /// Whether the user gave it, or a file that includes it. The rest is read for its names alone.
     pub requested: bool,
 }
 
@@ -77,13 +77,13 @@ impl Sources {
     }
 
     fn add_root(&mut self, path: &Path, name: Option<String>) {
-        if let Some(file) = self.add(path, true) {
+        if let Some(file) = self.add(path, true, false) {
             self.roots.push((file, name));
         }
     }
 
     /// Loads a file once. Its modules are `beside` it, or else in a folder of its name.
-    fn add(&mut self, path: &Path, beside: bool) -> Option<FileId> {
+    fn add(&mut self, path: &Path, beside: bool, in_requested: bool) -> Option<FileId> {
         let canonical = path.canonicalize().ok().filter(|path| path.is_file())?;
         if !self.loaded.insert(canonical.clone()) {
             return None;
@@ -100,7 +100,7 @@ impl Sources {
             path: given.unwrap_or(&canonical).clone(),
             text,
             syntax: Err(anyhow::anyhow!("it is being read")),
-            requested: given.is_some(),
+            requested: given.is_some() || in_requested,
         });
         if let Ok(file) = &mut syntax {
             let folder = canonical.parent()?;
@@ -161,6 +161,7 @@ impl Sources {
             } else if let Some(child) = self.add(
                 &file,
                 explicit.is_some() || file == path || owns_its_folder(&file),
+                self.files[parent].requested,
             ) {
                 self.children
                     .insert((parent, span.byte_range().start), child);
