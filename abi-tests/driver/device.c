@@ -3,28 +3,24 @@
 
 #include "state.h"
 
+// The whole of a call that gives one value, and of one that only needs a live handle.
 #define WRITES(out, value) \
-  {                        \
-    ENTER;                 \
-    *out = value;          \
-    return CUDA_SUCCESS;   \
-  }
-#define TAKES(handle, kind)    \
-  {                            \
-    USE(object, handle, kind); \
-    ENTER;                     \
-    return CUDA_SUCCESS;       \
-  }
+  ENTER;                   \
+  *out = value;            \
+  return CUDA_SUCCESS
+#define TAKES(handle, kind)  \
+  USE(object, handle, kind); \
+  return fails(__func__) ? FAULT : CUDA_SUCCESS
 
 CUresult cuInit(unsigned flags) {
   REQUIRE(flags == 0);
   return fails(__func__) ? FAULT : CUDA_SUCCESS;
 }
 
-CUresult cuDriverGetVersion(int *version) WRITES(version, RELEASE)
-CUresult cuDeviceGetCount(int *count) WRITES(count, 1)
-CUresult cuDeviceGet(CUdevice *device, int ordinal) WRITES(device, ordinal)
-CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) WRITES(bytes, TOTAL_MEMORY)
+CUresult cuDriverGetVersion(int *version) { WRITES(version, RELEASE); }
+CUresult cuDeviceGetCount(int *count) { WRITES(count, 1); }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { WRITES(device, ordinal); }
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) { WRITES(bytes, TOTAL_MEMORY); }
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
   ENTER;
@@ -33,10 +29,11 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
 }
 
 // An sm_90, with enough of everything else.
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
-    WRITES(value, attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR   ? 9
-                  : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? 0
-                                                                              : 1 << 16)
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+  bool is_major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+  bool is_minor = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR;
+  WRITES(value, is_major ? 9 : is_minor ? 0 : 1 << 16);
+}
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) {
   ENTER;
@@ -46,7 +43,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSetCurrent(CUcontext context) TAKES(context, CONTEXT)
+CUresult cuCtxSetCurrent(CUcontext context) { TAKES(context, CONTEXT); }
 
 // A context's size is how often it is pushed.
 CUresult cuCtxPushCurrent_v2(CUcontext handle) {
@@ -57,25 +54,28 @@ CUresult cuCtxPushCurrent_v2(CUcontext handle) {
 }
 
 CUresult cuCtxPopCurrent_v2(CUcontext *out) {
-  EACH(context) if (context->kind == CONTEXT && context->size) {
-    context->size--;
-    WRITES(out, (CUcontext)context)
-  }
+  EACH (context)
+    if (context->kind == CONTEXT && context->size) {
+      context->size--;
+      WRITES(out, (CUcontext)context);
+    }
   return complain("%s: no context is pushed", __func__);
 }
 
 CUresult cuCtxSynchronize(void) {
-  EACH(stream) REQUIRE(!(stream->kind == STREAM && stream->capture));
+  EACH (stream) REQUIRE(!(stream->kind == STREAM && stream->capture));
   return fails(__func__) ? FAULT : CUDA_SUCCESS;
 }
 
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) WRITES(stream, (CUstream)create(STREAM, NULL))
-CUresult cuStreamQuery(CUstream stream) TAKES(stream, STREAM)
-CUresult cuStreamSynchronize(CUstream stream) TAKES(stream, STREAM)
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+  WRITES(stream, (CUstream)create(STREAM, NULL));
+}
+CUresult cuStreamQuery(CUstream stream) { TAKES(stream, STREAM); }
+CUresult cuStreamSynchronize(CUstream stream) { TAKES(stream, STREAM); }
 
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   USE(stream, handle, STREAM);
-  TAKES(event, EVENT)
+  TAKES(event, EVENT);
 }
 
 CUresult cuStreamDestroy_v2(CUstream handle) {
@@ -84,17 +84,20 @@ CUresult cuStreamDestroy_v2(CUstream handle) {
   return release(__func__, stream, STREAM);
 }
 
-CUresult cuEventCreate(CUevent *event, unsigned flags) WRITES(event, (CUevent)create(EVENT, NULL))
-CUresult cuEventQuery(CUevent event) TAKES(event, EVENT)
-CUresult cuEventSynchronize(CUevent event) TAKES(event, EVENT)
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+  WRITES(event, (CUevent)create(EVENT, NULL));
+}
+CUresult cuEventQuery(CUevent event) { TAKES(event, EVENT); }
+CUresult cuEventSynchronize(CUevent event) { TAKES(event, EVENT); }
 CUresult cuEventDestroy_v2(CUevent event) { return release(__func__, event, EVENT); }
 
 CUresult cuEventRecord(CUevent handle, CUstream stream) {
   USE(event, handle, EVENT);
-  TAKES(stream, STREAM)
+  TAKES(stream, STREAM);
 }
 
-CUresult cuModuleLoadDataEx(CUmodule *out, const void *ptx, unsigned count, CUjit_option *options, void **values) {
+CUresult cuModuleLoadDataEx(CUmodule *out, const void *ptx, unsigned count, CUjit_option *options,
+                            void **values) {
   ENTER;
   Object *module = create(MODULE, NULL);
   module->start = strdup(ptx);
@@ -126,18 +129,19 @@ CUresult cuModuleGetFunction(CUfunction *out, CUmodule handle, const char *name)
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
   USE(kernel, function, KERNEL);
-  WRITES(value, 90)
+  WRITES(value, 90);
 }
 
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads, size_t shared_bytes) {
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads,
+                                                     size_t shared_bytes) {
   USE(kernel, function, KERNEL);
-  WRITES(blocks, 2048 / threads)
+  WRITES(blocks, 2048 / threads);
 }
 
 #if RELEASE >= 12030
 CUresult cuFuncGetName(const char **name, CUfunction function) {
   USE(kernel, function, KERNEL);
-  WRITES(name, kernel->name)
+  WRITES(name, kernel->name);
 }
 #endif
 
@@ -157,4 +161,6 @@ CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, s
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return (CUresult)31337; }
 
 #undef cuDeviceTotalMem
-CUresult cuDeviceTotalMem(unsigned *bytes, CUdevice device) { return complain("%s is retired", __func__); }
+CUresult cuDeviceTotalMem(unsigned *bytes, CUdevice device) {
+  return complain("%s is retired", __func__);
+}

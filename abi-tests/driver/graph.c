@@ -1,7 +1,9 @@
 // Graphs, their instances, and stream capture. Conditional nodes are checked, and never run.
 #include "state.h"
 
-#define EACH_NODE(node, graph) EACH(node) if (node->live && node->kind == NODE && node->owner == graph)
+#define EACH_NODE(node, graph) \
+  EACH (node)                  \
+    if (node->live && node->kind == NODE && node->owner == graph)
 
 Object *add_node(Object *graph, const Work *work) {
   Object *node = create(NODE, graph);
@@ -11,10 +13,13 @@ Object *add_node(Object *graph, const Work *work) {
 
 // Copies the nodes in the order in which they were added, which respects every edge.
 static void copy_nodes(Object *from, Object *to) {
-  EACH_NODE(node, from) {
+  EACH_NODE (node, from) {
     Object *copy = add_node(to, &node->work);
     copy->original = node;
-    EACH(inner) if (inner->kind == GRAPH && inner->owner == node && node->work.params.type == CU_GRAPH_NODE_TYPE_GRAPH) copy_nodes(inner, to);
+    EACH (inner)
+      if (inner->kind == GRAPH && inner->owner == node &&
+          node->work.params.type == CU_GRAPH_NODE_TYPE_GRAPH)
+        copy_nodes(inner, to);
   }
 }
 
@@ -28,13 +33,14 @@ CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
 CUresult cuGraphDestroy(CUgraph graph) { return release(__func__, graph, GRAPH); }
 
 #undef cuGraphAddNode
-CUresult cuGraphAddNode(CUgraphNode *out, CUgraph graph, const CUgraphNode *after, size_t count, CUgraphNodeParams *params) {
+CUresult cuGraphAddNode(CUgraphNode *out, CUgraph graph, const CUgraphNode *after, size_t count,
+                        CUgraphNodeParams *params) {
   return complain("%s is retired", __func__);
 }
 
 #if RELEASE >= 12030
-CUresult cuGraphAddNode_v2(CUgraphNode *out, CUgraph handle, const CUgraphNode *after, const CUgraphEdgeData *edges, size_t count,
-                           CUgraphNodeParams *params) {
+CUresult cuGraphAddNode_v2(CUgraphNode *out, CUgraph handle, const CUgraphNode *after,
+                           const CUgraphEdgeData *edges, size_t count, CUgraphNodeParams *params) {
   USE(graph, handle, GRAPH);
   REQUIRE(out && count <= MAX_EDGES && (after || !count));
   Work work;
@@ -44,7 +50,8 @@ CUresult cuGraphAddNode_v2(CUgraphNode *out, CUgraph handle, const CUgraphNode *
   if (params->type == CU_GRAPH_NODE_TYPE_CONDITIONAL) {
     USE(condition, (void *)params->conditional.handle, CONDITION);
     REQUIRE(!params->conditional.phGraph_out && params->conditional.size <= MAX_EDGES);
-    for (unsigned i = 0; i < params->conditional.size; i++) node->bodies[i] = (CUgraph)create(GRAPH, node);
+    for (unsigned i = 0; i < params->conditional.size; i++)
+      node->bodies[i] = (CUgraph)create(GRAPH, node);
     params->conditional.phGraph_out = node->bodies;
   } else if (params->type == CU_GRAPH_NODE_TYPE_GRAPH) {
     USE(child, params->graph.graph, GRAPH);
@@ -57,8 +64,10 @@ CUresult cuGraphAddNode_v2(CUgraphNode *out, CUgraph handle, const CUgraphNode *
     REQUIRE(earlier->owner == graph);
     CUgraphEdgeData edge = edges ? edges[i] : (CUgraphEdgeData){0};
     bool is_programmatic = edge.type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
-    REQUIRE(edge.from_port == (is_programmatic ? CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC : 0) && edge.to_port == 0);
-    REQUIRE(!is_programmatic || (params->type == CU_GRAPH_NODE_TYPE_KERNEL && earlier->work.params.type == params->type));
+    REQUIRE(edge.from_port == (is_programmatic ? CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC : 0) &&
+            edge.to_port == 0);
+    REQUIRE(!is_programmatic || (params->type == CU_GRAPH_NODE_TYPE_KERNEL &&
+                                 earlier->work.params.type == params->type));
     note("; after %s%s", earlier->name, is_programmatic ? ", programmatic" : "");
     node->after[i] = earlier, node->edges[i] = edge, node->size++;
   }
@@ -67,7 +76,8 @@ CUresult cuGraphAddNode_v2(CUgraphNode *out, CUgraph handle, const CUgraphNode *
   return CUDA_SUCCESS;
 }
 
-CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle *out, CUgraph handle, CUcontext context_handle, unsigned initial,
+CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle *out, CUgraph handle,
+                                        CUcontext context_handle, unsigned initial,
                                         unsigned flags) {
   USE(graph, handle, GRAPH);
   USE(context, context_handle, CONTEXT);
@@ -80,8 +90,9 @@ CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle *out, CUgraph h
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamBeginCaptureToGraph(CUstream handle, CUgraph into, const CUgraphNode *after, const CUgraphEdgeData *edges,
-                                     size_t count, CUstreamCaptureMode mode) {
+CUresult cuStreamBeginCaptureToGraph(CUstream handle, CUgraph into, const CUgraphNode *after,
+                                     const CUgraphEdgeData *edges, size_t count,
+                                     CUstreamCaptureMode mode) {
   USE(stream, handle, STREAM);
   USE(graph, into, GRAPH);
   REQUIRE(!stream->capture && count == 0 && mode == CU_STREAM_CAPTURE_MODE_RELAXED);
@@ -91,15 +102,18 @@ CUresult cuStreamBeginCaptureToGraph(CUstream handle, CUgraph into, const CUgrap
   return CUDA_SUCCESS;
 }
 
-CUresult cuGraphGetEdges_v2(CUgraph handle, CUgraphNode *from, CUgraphNode *to, CUgraphEdgeData *edges, size_t *count) {
+CUresult cuGraphGetEdges_v2(CUgraph handle, CUgraphNode *from, CUgraphNode *to,
+                            CUgraphEdgeData *edges, size_t *count) {
   USE(graph, handle, GRAPH);
   ENTER;
   size_t found = 0;
-  EACH_NODE(node, graph) for (size_t i = 0; i < node->size; i++, found++) {
-    if (!from) continue;
-    REQUIRE(found < *count);
-    from[found] = (CUgraphNode)node->after[i], to[found] = (CUgraphNode)node, edges[found] = node->edges[i];
-  }
+  EACH_NODE (node, graph)
+    for (size_t i = 0; i < node->size; i++, found++) {
+      if (!from) continue;
+      REQUIRE(found < *count);
+      from[found] = (CUgraphNode)node->after[i], to[found] = (CUgraphNode)node,
+      edges[found] = node->edges[i];
+    }
   *count = found;
   return CUDA_SUCCESS;
 }
@@ -113,11 +127,13 @@ CUresult cuGraphDestroyNode(CUgraphNode handle) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuGraphKernelNodeSetAttribute(CUgraphNode handle, CUkernelNodeAttrID id, const CUkernelNodeAttrValue *value) {
+CUresult cuGraphKernelNodeSetAttribute(CUgraphNode handle, CUkernelNodeAttrID id,
+                                       const CUkernelNodeAttrValue *value) {
   USE(node, handle, NODE);
   ENTER;
   if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
-    note("%s: clusters of %ux%ux%u\n", node->name, value->clusterDim.x, value->clusterDim.y, value->clusterDim.z);
+    note("%s: clusters of %ux%ux%u\n", node->name, value->clusterDim.x, value->clusterDim.y,
+         value->clusterDim.z);
   } else {
     REQUIRE(id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
     note("%s: cooperative %d\n", node->name, value->cooperative);
@@ -129,7 +145,7 @@ CUresult cuGraphGetNodes(CUgraph handle, CUgraphNode *nodes, size_t *count) {
   USE(graph, handle, GRAPH);
   ENTER;
   size_t found = 0;
-  EACH_NODE(node, graph) {
+  EACH_NODE (node, graph) {
     REQUIRE(!nodes || found < *count);
     if (nodes) nodes[found] = (CUgraphNode)node;
     found++;
@@ -166,27 +182,40 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph handle, unsigned 
 
 CUresult cuGraphExecDestroy(CUgraphExec exec) { return release(__func__, exec, EXEC); }
 
-CUresult cuGraphExecNodeSetParams(CUgraphExec exec_handle, CUgraphNode handle, CUgraphNodeParams *params) {
+CUresult cuGraphExecNodeSetParams(CUgraphExec exec_handle, CUgraphNode handle,
+                                  CUgraphNodeParams *params) {
   USE(exec, exec_handle, EXEC);
   USE(node, handle, NODE);
   Work work;
-  REQUIRE(params->type == node->work.params.type && read_work(__func__, params, &work) == CUDA_SUCCESS);
+  REQUIRE(params->type == node->work.params.type &&
+          read_work(__func__, params, &work) == CUDA_SUCCESS);
   ENTER;
-  EACH_NODE(copy, exec) if (copy->original == node) copy->work = work;
+  EACH_NODE (copy, exec)
+    if (copy->original == node) copy->work = work;
   note("%s in %s: ", node->name, exec->name);
   note_work(&work);
   note("\n");
   return CUDA_SUCCESS;
 }
 
-CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec exec, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *launch) {
+CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec exec, CUgraphNode node,
+                                           const CUDA_KERNEL_NODE_PARAMS *launch) {
   CUDA_KERNEL_NODE_PARAMS_v3 kernel = {
-      .func = launch->func, .kern = launch->kern, .ctx = launch->ctx, .sharedMemBytes = launch->sharedMemBytes,
-      .gridDimX = launch->gridDimX, .gridDimY = launch->gridDimY, .gridDimZ = launch->gridDimZ,
-      .blockDimX = launch->blockDimX, .blockDimY = launch->blockDimY, .blockDimZ = launch->blockDimZ,
-      .kernelParams = launch->kernelParams, .extra = launch->extra,
+      .func = launch->func,
+      .kern = launch->kern,
+      .ctx = launch->ctx,
+      .sharedMemBytes = launch->sharedMemBytes,
+      .gridDimX = launch->gridDimX,
+      .gridDimY = launch->gridDimY,
+      .gridDimZ = launch->gridDimZ,
+      .blockDimX = launch->blockDimX,
+      .blockDimY = launch->blockDimY,
+      .blockDimZ = launch->blockDimZ,
+      .kernelParams = launch->kernelParams,
+      .extra = launch->extra,
   };
-  return cuGraphExecNodeSetParams(exec, node, &(CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_KERNEL, .kernel = kernel});
+  return cuGraphExecNodeSetParams(
+      exec, node, &(CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_KERNEL, .kernel = kernel});
 }
 
 CUresult cuGraphUpload(CUgraphExec exec_handle, CUstream handle) {
@@ -200,7 +229,7 @@ CUresult cuGraphLaunch(CUgraphExec exec_handle, CUstream handle) {
   USE(stream, handle, STREAM);
   ENTER;
   note("launch %s on %s\n", exec->name, stream->name);
-  EACH_NODE(node, exec) run(&node->work);
+  EACH_NODE (node, exec) run(&node->work);
   return CUDA_SUCCESS;
 }
 

@@ -9,7 +9,8 @@ static char *allocate(Kind kind, size_t size) {
 
 static CUresult release_at(const char *call, Kind kind, uint64_t address) {
   Object *memory = memory_at(kind, address);
-  if (!memory || (uint64_t)memory->start != address) return complain("%s: nothing starts at %s", call, address_name(address));
+  if (!memory || (uint64_t)memory->start != address)
+    return complain("%s: nothing starts at %s", call, address_name(address));
   return release(call, memory, kind);
 }
 
@@ -46,7 +47,8 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool handle, CUmemPool_attribute attribut
   return fails(__func__) ? FAULT : CUDA_SUCCESS;
 }
 
-CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t bytes, CUmemoryPool handle, CUstream stream) {
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t bytes, CUmemoryPool handle,
+                                 CUstream stream) {
   USE(pool, handle, POOL);
   return cuMemAllocAsync(address, bytes, stream);
 }
@@ -61,35 +63,43 @@ CUresult cuMemHostAlloc(void **pointer, size_t bytes, unsigned flags) {
 
 CUresult cuMemFreeHost(void *pointer) { return release_at(__func__, HOST, (uint64_t)pointer); }
 
-CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp *kind, CUmemAllocationGranularity_flags option) {
+CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp *kind,
+                                       CUmemAllocationGranularity_flags option) {
   ENTER;
   *bytes = 1 << 12;
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr wanted, unsigned long long flags) {
+CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment,
+                             CUdeviceptr wanted, unsigned long long flags) {
   ENTER;
   *address = (CUdeviceptr)allocate(RESERVATION, size);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
-  EACH(mapping) if (mapping->kind == MAPPING && (uint64_t)mapping->start - address < size) {
-    REQUIRE(!mapping->live || mapping->excused);
-  }
+  EACH (mapping)
+    if (mapping->kind == MAPPING && (uint64_t)mapping->start - address < size) {
+      REQUIRE(!mapping->live || mapping->excused);
+    }
   return release_at(__func__, RESERVATION, address);
 }
 
-CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *kind, unsigned long long flags) {
-  REQUIRE(kind->type == CU_MEM_ALLOCATION_TYPE_PINNED && kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
+                     const CUmemAllocationProp *kind, unsigned long long flags) {
+  REQUIRE(kind->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
+          kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
   ENTER;
   *handle = (CUmemGenericAllocationHandle)create(PHYSICAL, NULL);
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemRelease(CUmemGenericAllocationHandle handle) { return release(__func__, (void *)handle, PHYSICAL); }
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  return release(__func__, (void *)handle, PHYSICAL);
+}
 
-CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle, unsigned long long flags) {
+CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
   USE(physical, (void *)handle, PHYSICAL);
   USE(reservation, memory_at(RESERVATION, address + size - 1), RESERVATION);
   Object *earlier = memory_at(MAPPING, address);
@@ -100,15 +110,19 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericA
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access,
+                        size_t count) {
   USE(mapping, memory_at(MAPPING, address), MAPPING);
   REQUIRE(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
   return fails(__func__) ? FAULT : CUDA_SUCCESS;
 }
 
-CUresult cuMemUnmap(CUdeviceptr address, size_t size) { return release_at(__func__, MAPPING, address); }
+CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
+  return release_at(__func__, MAPPING, address);
+}
 
 // Knows no address, which the real driver also reports with zeros.
-CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values, CUdeviceptr address) {
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
+                                CUdeviceptr address) {
   return fails(__func__) ? FAULT : CUDA_SUCCESS;
 }

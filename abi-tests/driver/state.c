@@ -10,7 +10,7 @@ typedef struct {
 } Text;
 
 static const char *const KINDS[] = {
-    "context", "stream",    "event",  "pool", "module",      "kernel",   "graph",  "node",
+    "context", "stream",    "event",  "pool", "module",      "kernel",   "graph",   "node",
     "exec",    "condition", "memory", "host", "reservation", "physical", "mapping",
 };
 
@@ -61,15 +61,17 @@ Object *create(Kind kind, Object *owner) {
 
 void destroy(Object *object) {
   object->live = false;
-  EACH(part) if (part->live && part->owner == object) destroy(part);
+  EACH (part)
+    if (part->live && part->owner == object) destroy(part);
 }
 
 Object *use(const char *call, const void *handle, Kind kind) {
-  EACH(object) if (object == handle && object->kind == kind) {
-    if (object->live) return object;
-    complain("%s: %s is already destroyed", call, object->name);
-    return NULL;
-  }
+  EACH (object)
+    if (object == handle && object->kind == kind) {
+      if (object->live) return object;
+      complain("%s: %s is already destroyed", call, object->name);
+      return NULL;
+    }
   complain("%s: %p is no %s", call, handle, KINDS[kind]);
   return NULL;
 }
@@ -77,7 +79,8 @@ Object *use(const char *call, const void *handle, Kind kind) {
 CUresult release(const char *call, const void *handle, Kind kind) {
   Object *object = use(call, handle, kind);
   if (!object) return CUDA_ERROR_INVALID_HANDLE;
-  if (object->owner) return complain("%s: %s belongs to %s", call, object->name, object->owner->name);
+  if (object->owner)
+    return complain("%s: %s belongs to %s", call, object->name, object->owner->name);
   if (fails(call)) {
     object->excused = true;
     return FAULT;
@@ -89,7 +92,8 @@ CUresult release(const char *call, const void *handle, Kind kind) {
 // The newest piece of memory of this kind, live or not, that holds an address.
 Object *memory_at(Kind kind, uint64_t address) {
   Object *found = NULL;
-  EACH(object) if (object->kind == kind && address - (uint64_t)object->start < object->size) found = object;
+  EACH (object)
+    if (object->kind == kind && address - (uint64_t)object->start < object->size) found = object;
   return found;
 }
 
@@ -98,7 +102,8 @@ const char *address_name(uint64_t address) {
   snprintf(name, sizeof name, "%llu", (unsigned long long)address);
   for (Kind kind = MEMORY; kind <= RESERVATION; kind++) {
     Object *memory = memory_at(kind, address);
-    if (memory) snprintf(name, sizeof name, "%s+%td", memory->name, (char *)address - memory->start);
+    if (memory)
+      snprintf(name, sizeof name, "%s+%td", memory->name, (char *)address - memory->start);
   }
   return name;
 }
@@ -112,7 +117,8 @@ void test_driver_open(void) {
 }
 
 void test_driver_close(void) {
-  EACH(object) if (object->kind != MAPPING) free(object->start);
+  EACH (object)
+    if (object->kind != MAPPING) free(object->start);
   free(objects);
   free(state);
   objects = NULL, object_count = 0, state = NULL;
@@ -138,7 +144,9 @@ const char *test_driver_complaints(void) { return state->complaints.text; }
 
 // Adds a complaint for everything that is still held.
 const char *test_driver_leaks(void) {
-  EACH(object) if (object->live && !object->owner && !object->excused) complain("%s is leaked", object->name);
-  EACH(object) if (object->kind == CONTEXT && object->size) complain("%s is still pushed", object->name);
+  EACH (object)
+    if (object->live && !object->owner && !object->excused) complain("%s is leaked", object->name);
+  EACH (object)
+    if (object->kind == CONTEXT && object->size) complain("%s is still pushed", object->name);
   return state->complaints.text;
 }

@@ -15,8 +15,21 @@
 enum { MAX_OBJECTS = 4096, MAX_PARAMETERS = 8, MAX_EDGES = 8, TOTAL_MEMORY = 1 << 30 };
 
 typedef enum {
-  CONTEXT, STREAM, EVENT, POOL, MODULE, KERNEL, GRAPH, NODE, EXEC, CONDITION,
-  MEMORY, HOST, RESERVATION, PHYSICAL, MAPPING,
+  CONTEXT,
+  STREAM,
+  EVENT,
+  POOL,
+  MODULE,
+  KERNEL,
+  GRAPH,
+  NODE,
+  EXEC,
+  CONDITION,
+  MEMORY,
+  HOST,
+  RESERVATION,
+  PHYSICAL,
+  MAPPING,
 } Kind;
 
 // A kernel launch, a copy or a fill, with the values of the kernel's arguments.

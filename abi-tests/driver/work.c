@@ -41,25 +41,34 @@ void note_work(const Work *work) {
   const Object *kernel = (Object *)launch->func;
   switch (work->params.type) {
     case CU_GRAPH_NODE_TYPE_KERNEL:
-      note("%s<<<%ux%ux%u, %ux%ux%u, %u>>>(", kernel->name, launch->gridDimX, launch->gridDimY, launch->gridDimZ,
-           launch->blockDimX, launch->blockDimY, launch->blockDimZ, launch->sharedMemBytes);
+      note("%s<<<%ux%ux%u, %ux%ux%u, %u>>>(", kernel->name, launch->gridDimX, launch->gridDimY,
+           launch->gridDimZ, launch->blockDimX, launch->blockDimY, launch->blockDimZ,
+           launch->sharedMemBytes);
       for (size_t i = 0; i < kernel->size; i++) {
         const char *name = address_name(work->arguments[i]);
-        EACH(condition) if ((uint64_t)condition == work->arguments[i]) name = condition->name;
+        EACH (condition)
+          if ((uint64_t)condition == work->arguments[i]) name = condition->name;
         note("%s%s", i ? ", " : "", name);
       }
       return note(")");
     case CU_GRAPH_NODE_TYPE_MEMCPY:
-      note("copy %zux%zux%zu bytes from %s", copy->WidthInBytes, copy->Height, copy->Depth, address_name(copy->srcDevice));
-      if (copy->srcMemoryType != CU_MEMORYTYPE_UNIFIED || copy->dstMemoryType != CU_MEMORYTYPE_UNIFIED) note(" (not unified)");
-      return note(" to %s in %s", address_name(copy->dstDevice), context_name(work->params.memcpy.copyCtx));
+      note("copy %zux%zux%zu bytes from %s", copy->WidthInBytes, copy->Height, copy->Depth,
+           address_name(copy->srcDevice));
+      if (copy->srcMemoryType != CU_MEMORYTYPE_UNIFIED ||
+          copy->dstMemoryType != CU_MEMORYTYPE_UNIFIED)
+        note(" (not unified)");
+      return note(" to %s in %s", address_name(copy->dstDevice),
+                  context_name(work->params.memcpy.copyCtx));
     case CU_GRAPH_NODE_TYPE_MEMSET:
-      return note("fill %zux%zu of %u bytes at %s with %u in %s", fill->width, fill->height, fill->elementSize,
-                  address_name(fill->dst), fill->value, context_name(fill->ctx));
+      return note("fill %zux%zu of %u bytes at %s with %u in %s", fill->width, fill->height,
+                  fill->elementSize, address_name(fill->dst), fill->value, context_name(fill->ctx));
     case CU_GRAPH_NODE_TYPE_CONDITIONAL:
       return note("%s %s, size %u, in %s",
-                  conditional->type == CU_GRAPH_COND_TYPE_IF ? "if" : conditional->type == CU_GRAPH_COND_TYPE_WHILE ? "while" : "switch",
-                  ((Object *)conditional->handle)->name, conditional->size, context_name(conditional->ctx));
+                  conditional->type == CU_GRAPH_COND_TYPE_IF      ? "if"
+                  : conditional->type == CU_GRAPH_COND_TYPE_WHILE ? "while"
+                                                                  : "switch",
+                  ((Object *)conditional->handle)->name, conditional->size,
+                  context_name(conditional->ctx));
     case CU_GRAPH_NODE_TYPE_GRAPH:
       return note("child %s", ((Object *)work->params.graph.graph)->name);
     default:
@@ -74,17 +83,22 @@ void run(const Work *work) {
     Object *kernel = use("a launch", params->kernel.func, KERNEL);
     if (!kernel || strcmp(kernel->name, "add")) return;
     size_t count = params->kernel.gridDimX * params->kernel.blockDimX;
-    if (!is_accessible(work->arguments[0], 4 * count) || !is_accessible(work->arguments[1], 4 * count)) return;
+    if (!is_accessible(work->arguments[0], 4 * count) ||
+        !is_accessible(work->arguments[1], 4 * count))
+      return;
     uint32_t *from = (uint32_t *)work->arguments[0], *to = (uint32_t *)work->arguments[1];
     for (size_t i = 0; i < count; i++) to[i] = from[i] + work->arguments[2];
   } else if (params->type == CU_GRAPH_NODE_TYPE_MEMCPY) {
     const CUDA_MEMCPY3D *copy = &params->memcpy.copyParams;
-    if (!is_accessible(copy->srcDevice, copy->WidthInBytes) || !is_accessible(copy->dstDevice, copy->WidthInBytes)) return;
+    if (!is_accessible(copy->srcDevice, copy->WidthInBytes) ||
+        !is_accessible(copy->dstDevice, copy->WidthInBytes))
+      return;
     memmove((void *)copy->dstDevice, (void *)copy->srcDevice, copy->WidthInBytes);
   } else if (params->type == CU_GRAPH_NODE_TYPE_MEMSET) {
     const CUDA_MEMSET_NODE_PARAMS_v2 *fill = &params->memset;
     if (!is_accessible(fill->dst, fill->width * fill->elementSize)) return;
-    for (size_t i = 0; i < fill->width; i++) memcpy((char *)fill->dst + i * fill->elementSize, &fill->value, fill->elementSize);
+    for (size_t i = 0; i < fill->width; i++)
+      memcpy((char *)fill->dst + i * fill->elementSize, &fill->value, fill->elementSize);
   }
 }
 
@@ -96,30 +110,43 @@ static CUresult submit(const char *call, CUstream handle, CUgraphNodeParams para
   if (result) return result;
   if (!stream->capture) return run(&work), CUDA_SUCCESS;
   Object *previous = NULL;
-  EACH(node) if (node->kind == NODE && node->owner == stream->capture) previous = node;
+  EACH (node)
+    if (node->kind == NODE && node->owner == stream->capture) previous = node;
   Object *node = add_node(stream->capture, &work);
   if (previous) node->after[node->size++] = previous;
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                          void **extra) {
   CUDA_KERNEL_NODE_PARAMS_v3 kernel = {
-      .func = function, .sharedMemBytes = config->sharedMemBytes, .kernelParams = arguments, .extra = extra,
-      .gridDimX = config->gridDimX, .gridDimY = config->gridDimY, .gridDimZ = config->gridDimZ,
-      .blockDimX = config->blockDimX, .blockDimY = config->blockDimY, .blockDimZ = config->blockDimZ,
+      .func = function,
+      .sharedMemBytes = config->sharedMemBytes,
+      .kernelParams = arguments,
+      .extra = extra,
+      .gridDimX = config->gridDimX,
+      .gridDimY = config->gridDimY,
+      .gridDimZ = config->gridDimZ,
+      .blockDimX = config->blockDimX,
+      .blockDimY = config->blockDimY,
+      .blockDimZ = config->blockDimZ,
   };
-  return submit(__func__, config->hStream, (CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_KERNEL, .kernel = kernel});
+  return submit(__func__, config->hStream,
+                (CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_KERNEL, .kernel = kernel});
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   CUDA_MEMCPY3D copy = {.srcDevice = from, .dstDevice = to, .WidthInBytes = bytes};
-  return submit(__func__, stream, (CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_MEMCPY, .memcpy.copyParams = copy});
+  return submit(__func__, stream,
+                (CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_MEMCPY, .memcpy.copyParams = copy});
 }
 
-#define FILL(name, Unit)                                                                                     \
-  CUresult name(CUdeviceptr to, Unit value, size_t count, CUstream stream) {                                 \
-    CUDA_MEMSET_NODE_PARAMS_v2 fill = {.dst = to, .value = value, .elementSize = sizeof value, .width = count}; \
-    return submit(__func__, stream, (CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_MEMSET, .memset = fill}); \
+#define FILL(name, Unit)                                                                   \
+  CUresult name(CUdeviceptr to, Unit value, size_t count, CUstream stream) {               \
+    CUDA_MEMSET_NODE_PARAMS_v2 fill = {                                                    \
+        .dst = to, .value = value, .elementSize = sizeof value, .width = count};           \
+    return submit(__func__, stream,                                                        \
+                  (CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_MEMSET, .memset = fill}); \
   }
 FILL(cuMemsetD8Async, unsigned char)
 FILL(cuMemsetD16Async, unsigned short)

@@ -132,6 +132,7 @@ fn a_file_that_cannot_be_checked_is_named_and_the_rest_still_are() {
     let many = |text: &str| text.repeat(100_000);
     for (source, phrase) in [
         ("\nfn broken( {".to_owned(), "line 2"),
+        ("// A\rfn f() {}\r".to_owned(), "CR alone"),
         ("struct 5;".to_owned(), "line 1, column 8"),
         (
             format!("type T = {}u8{};", many("("), many(")")),

@@ -9,6 +9,11 @@ pub const MAX_BRACKET_DEPTH: usize = 256;
 pub const MAX_EXPRESSION_TOKENS: usize = 4096;
 
 pub(super) fn parse(text: &str) -> Result<syn::File> {
+    // rustc would read all of it as part of its first `//` comment.
+    ensure!(
+        text.contains('\n') || !text.contains('\r'),
+        "its lines end in CR alone"
+    );
     // Findings point into `text`, so a shebang line is overwritten rather than cut.
     let tokens = match text.strip_prefix("#!/") {
         Some(rest) => format!("// {rest}").parse(),
