@@ -189,6 +189,14 @@ fn input_just_inside_the_limits_is_checked() {
 }
 
 #[test]
+fn a_long_flat_list_is_no_deep_expression() {
+    let (array, table) = ("1 << 2, ".repeat(10_000), "NAME 1 ".repeat(10_000));
+    assert_clean(&format!(
+        "type CUdevice = i32; const A: [u8; 10000] = [{array}]; table! {{ {table} }}"
+    ));
+}
+
+#[test]
 fn definitions_that_double_at_each_step_are_worked_out_once() {
     let steps = (1..60).map(|n| {
         let m = n - 1;

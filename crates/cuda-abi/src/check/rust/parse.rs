@@ -37,7 +37,7 @@ fn located(span: Span, problem: impl std::fmt::Display) -> anyhow::Error {
 /// `*mut *mut ..`, `1 + 1 + ..`. A comma ends a run, but not the generics or closures round it.
 fn measure(tokens: TokenStream, depth: usize, enclosing: usize) -> Result<()> {
     let (mut run, mut open) = (0usize, 0usize);
-    let (mut after_block, mut in_attribute, mut previous) = (false, false, ' ');
+    let (mut after_operand, mut in_attribute, mut previous) = (false, false, ' ');
     for token in tokens {
         let punct = match &token {
             TokenTree::Punct(punct) => punct.as_char(),
@@ -46,7 +46,7 @@ fn measure(tokens: TokenStream, depth: usize, enclosing: usize) -> Result<()> {
         let starts_item = punct == '#'
             || matches!(&token, TokenTree::Ident(word) if word != "else" && word != "as");
         match (previous, punct) {
-            _ if after_block && starts_item => run = 0,
+            _ if after_operand && starts_item => run = 0,
             (_, ';') | ('=', '>') => (run, open) = (0, 0),
             (_, ',') => run = 0,
             ('<', '<') | (' ' | '>', '>') => open = open.saturating_sub(1),
@@ -61,7 +61,8 @@ fn measure(tokens: TokenStream, depth: usize, enclosing: usize) -> Result<()> {
             "line {}: a type or expression is over the limit of {MAX_EXPRESSION_TOKENS} tokens",
             line()
         );
-        after_block = false;
+        // A macro's flat list has `NAME 1 NAME 2`. After a string, `fn` may go on with a type.
+        after_operand = matches!(&token, TokenTree::Literal(literal) if literal.to_string().starts_with(char::is_numeric));
         if let TokenTree::Group(group) = &token {
             ensure!(
                 depth < MAX_BRACKET_DEPTH,
@@ -69,7 +70,7 @@ fn measure(tokens: TokenStream, depth: usize, enclosing: usize) -> Result<()> {
                 line()
             );
             measure(group.stream(), depth + 1, length)?;
-            (after_block, in_attribute) = (group.delimiter() == Delimiter::Brace, false);
+            (after_operand, in_attribute) = (group.delimiter() == Delimiter::Brace, false);
         }
         previous = punct;
     }
