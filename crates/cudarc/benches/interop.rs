@@ -31,7 +31,7 @@ struct Engine {
     y: CudaSlice<f32>,
 }
 
-/// The same calls on either kind of stream. The first `CHANGING` of every 64th take `$position`.
+/// The same calls on either kind of stream. `CHANGING` of the launches take `$position`.
 macro_rules! launch {
     ($engine:expr, $stream:expr, $count:expr, $position:expr) => {
         (0..$count).try_for_each(|index| -> Outcome {
@@ -82,20 +82,28 @@ fn median_host_us(stream: &CudaStream, mut step: impl FnMut(f32) -> Outcome) -> 
 }
 
 fn host_time(bench: &Bench, engine: &mut Engine) -> Outcome {
-    let case = "step/host/replayer/cudarc";
-    if !bench.wants(case) {
-        return Ok(());
-    }
     let plain = engine.stream.clone();
-    let eager = median_host_us(&plain, |position| {
-        launch!(engine, plain, LAUNCHES, position)
-    })?;
-    // SAFETY: there is no other stream.
-    let stream = unsafe { ReplayStream::new(plain.clone()) }?;
-    let us = median_host_us(&plain, |position| {
-        stream.step(|| launch!(engine, stream, LAUNCHES, position))
-    })?;
-    bench.report(case, us, "cudarc eager", Some(eager));
+    for (variant, trusts) in [("", false), ("/trusted", true)] {
+        let case = format!("step/host/replayer/cudarc{variant}");
+        if !bench.wants(&case) {
+            continue;
+        }
+        let eager = median_host_us(&plain, |position| {
+            launch!(engine, plain, LAUNCHES, position)
+        })?;
+        // SAFETY: there is no other stream, and the kernel writes only through `&mut`.
+        let stream = unsafe {
+            let stream = ReplayStream::new(plain.clone())?;
+            if trusts {
+                stream.trust_borrows();
+            }
+            stream
+        };
+        let us = median_host_us(&plain, |position| {
+            stream.step(|| launch!(engine, stream, LAUNCHES, position))
+        })?;
+        bench.report(&case, us, "cudarc eager", Some(eager));
+    }
     Ok(())
 }
 

@@ -22,10 +22,20 @@ pub struct Identity(SmallVec<[u64; 12]>);
 impl Hasher for Identity {
     #[inline]
     fn write(&mut self, bytes: &[u8]) {
+        self.0.push(bytes.len() as u64);
         for chunk in bytes.chunks(8) {
             self.0.push(little_endian(chunk));
         }
-        self.0.push(bytes.len() as u64);
+    }
+
+    #[inline]
+    fn write_u8(&mut self, word: u8) {
+        self.0.push(word.into());
+    }
+
+    #[inline]
+    fn write_u32(&mut self, word: u32) {
+        self.0.push(word.into());
     }
 
     #[inline]
