@@ -67,7 +67,7 @@ pub fn run(rig: &Rig) -> Result {
             sweep,
         )?;
     }
-    for per_multiprocessor in [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 20] {
+    for per_multiprocessor in [1, 2, 3, 5, 8, 9, 12, 20] {
         let blocks = per_multiprocessor * multiprocessors;
         let len = (blocks * threads) as usize;
         let kinds = [
@@ -77,6 +77,14 @@ pub fn run(rig: &Rig) -> Result {
                     blocks,
                     len,
                     ..compute(600)
+                },
+            ),
+            (
+                "long",
+                Work {
+                    blocks,
+                    len,
+                    ..compute(12_000)
                 },
             ),
             ("memory", sweep(blocks as usize)),
