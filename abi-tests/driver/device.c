@@ -18,7 +18,7 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuDriverGetVersion(int *version) { WRITES(version, RELEASE); }
-CUresult cuDeviceGetCount(int *count) { WRITES(count, 1); }
+CUresult cuDeviceGetCount(int *count) { WRITES(count, 2); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { WRITES(device, ordinal); }
 CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) { WRITES(bytes, TOTAL_MEMORY); }
 
@@ -65,6 +65,40 @@ CUresult cuCtxPopCurrent_v2(CUcontext *out) {
 CUresult cuCtxSynchronize(void) {
   EACH (stream) REQUIRE(!(stream->kind == STREAM && stream->capture));
   return fails(__func__) ? FAULT : CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext handle, unsigned flags) {
+  USE(peer, handle, CONTEXT);
+  REQUIRE(flags == 0);
+  ENTER;
+  note("peer access to %s\n", peer->name);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *out, CUdevice device) {
+  ENTER;
+  Object *pool = create(POOL, NULL);
+  pool->excused = true;
+  pool->size = device;
+  *out = (CUmemoryPool)pool;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAccess(CUmemoryPool handle, const CUmemAccessDesc *access, size_t count) {
+  USE(pool, handle, POOL);
+  REQUIRE(count == 1 && access->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+  REQUIRE(access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  ENTER;
+  note("device %d may use the pool of device %zu\n", access->location.id, pool->size);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_handle, CUdeviceptr from,
+                           CUcontext from_handle, size_t bytes, CUstream stream) {
+  USE(target, to_handle, CONTEXT);
+  USE(source, from_handle, CONTEXT);
+  note("copy from %s to %s\n", source->name, target->name);
+  return cuMemcpyAsync(to, from, bytes, stream);
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {

@@ -2,10 +2,12 @@
 
 use std::thread;
 
-use cuda_replay::{Error, Graph, Queue, Replayer, Result, Stream, View};
+use cuda_replay::sys::Driver;
+use cuda_replay::{Buffer, Device, Error, Graph, Queue, Replayer, Result, Stream, View};
+use test_support::kernels::graphs::Kernels;
 use test_support::raw::Launch;
 
-use crate::support::{Gpu, LEN, SLOW_US, STALL_US, assert_fails, host, seeded};
+use crate::support::{Gpu, LEN, SLOW_US, STALL_US, assert_fails, covering, host, seeded};
 
 /// Calls `test` with an eager stream, and with a warm Replayer's, to run one step on.
 fn eagerly_and_replayed(
@@ -280,5 +282,49 @@ fn a_pipeline_stage_waits_for_its_input_and_not_for_the_step_after() -> Result<(
         host::mixed(&host::advanced(0, [1]), LEN, 0)
     );
     assert!(!first.is_idle()?, "the second stage waited for the stall");
+    Ok(())
+}
+
+/// The GPU opened through a second table of driver functions counts as another device.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_pipeline_across_devices_orders_its_peer_copies() -> Result<()> {
+    let gpu = Gpu::take()?;
+    // SAFETY: it is the installed driver.
+    let again = unsafe { Driver::open(Driver::LIBRARY) }?;
+    let peer = Device::with_driver(Box::leak(Box::new(again)), 0)?;
+    let peer_kernels = Kernels::load(&peer)?;
+    let (mut first, mut second) = (gpu.stream()?, Stream::new(&peer)?);
+    let (mut early, mut late) = (Replayer::new(), Replayer::new());
+    let (mut x, mut sum) = (seeded(&mut first, 0)?, seeded(&mut second, 1)?);
+    let stir = |q: &mut Queue, from: View<u32>, to: &mut Buffer<u32>| {
+        // SAFETY: the kernel stays inside its views.
+        unsafe { peer_kernels.stir(q, covering(LEN), from, to, 0, SLOW_US) }
+    };
+
+    let mut expected = host::seeded(1);
+    for step in 0..20 {
+        early.run(&mut first, |q| {
+            gpu.stir_after(SLOW_US, q, View::empty(), &mut x, step)
+        })?;
+        late.run(&mut second, |q| {
+            let mut received = q.alloc(LEN)?;
+            q.copy(&mut received, &x)?;
+            stir(q, received.view(), &mut sum)
+        })?;
+        host::stir(&host::advanced(0, 0..=step), &mut expected, 0);
+    }
+    assert_eq!(second.read(&sum)?, expected);
+    assert_eq!(late.stats().hits, 18);
+
+    assert_fails!(
+        stir(&mut second.queue(), x.view(), &mut sum),
+        Error::Invalid { .. }
+    );
+    assert_fails!(
+        stir(&mut first.queue(), View::empty(), &mut x),
+        Error::Arguments { .. }
+    );
+    assert_fails!(late.run(&mut first, |_| Ok(())), Error::Invalid { .. });
     Ok(())
 }

@@ -226,3 +226,23 @@ fn scratch_memory_is_within_half_again_of_the_most_that_is_live() -> Result<()> 
     assert!(excesses.iter().all(|(_, ratio)| *ratio <= 1.5));
     Ok(())
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn trimming_returns_the_scratch_memory_above_the_last_live_temporary() -> Result<()> {
+    let gpu = Gpu::take()?;
+    let (mut stream, mut replayer) = (gpu.stream()?, Replayer::new());
+    let mut kept = stream.queue().zeros::<u32>(1)?;
+    for round in 1..=4 {
+        replayer.run(&mut stream, |q| {
+            let mut large = q.alloc::<u32>(16 << 20)?;
+            q.fill(&mut large, round)?;
+            q.copy(&mut kept, large.slice(large.len() - 1..))
+        })?;
+        assert!(stream.scratch_bytes() >= 64 << 20);
+        stream.trim_scratch()?;
+        assert!(stream.scratch_bytes() <= 2 << 20);
+        assert_eq!(stream.read(&kept)?, [round]);
+    }
+    Ok(())
+}

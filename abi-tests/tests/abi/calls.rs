@@ -224,3 +224,21 @@ fn keyed_foreign_work_is_a_child_graph() {
         launch exec2 on stream1";
     assert_calls(work, journal);
 }
+
+#[test]
+fn a_copy_between_devices_names_both_contexts() {
+    let work = |first: &mut Stream, _| {
+        let peer = Device::with_driver(first.device().bind()?, 1)?;
+        peer.enable_peer_access(first.device())?;
+        let mut second = Stream::new(&peer)?;
+        let (from, mut to) = (first.upload(&[1u32, 2])?, second.alloc(2)?);
+        Replayer::new().run(&mut second, |q| q.copy(&mut to, &from))?;
+        assert_eq!(second.read(&to)?, [1, 2]);
+        Ok(())
+    };
+    let journal = "
+        peer access to context1
+        device 1 may use the pool of device 0
+        copy from context1 to context2";
+    assert_calls(work, journal);
+}
