@@ -99,6 +99,7 @@ impl Explanation {
             "  node [fontname=Helvetica, shape=box, style=rounded];"
         )?;
         writeln!(dot, "  edge [fontname=Helvetica, fontsize=10];")?;
+        let mut edges = self.edges.iter().peekable();
         let has_edge_in = |to| self.edges.binary_search_by_key(&to, |edge| edge.to).is_ok();
         for (number, segment) in self.segments.iter().enumerate() {
             writeln!(dot, "  subgraph cluster_{number} {{")?;
@@ -116,21 +117,16 @@ impl Explanation {
                     )?;
                 }
             }
+            let end = segment.first + segment.operations.len();
+            while let Some(edge) = edges.next_if(|edge| edge.to < end) {
+                let style = if edge.programmatic { "dashed" } else { "solid" };
+                let (from, to, label) = (edge.from, edge.to, quoted(&edge.reason));
+                writeln!(
+                    dot,
+                    "    op{from} -> op{to} [label={label}, style={style}];"
+                )?;
+            }
             writeln!(dot, "  }}")?;
-        }
-        for Edge {
-            from,
-            to,
-            programmatic,
-            reason,
-        } in &self.edges
-        {
-            let style = if *programmatic { "dashed" } else { "solid" };
-            writeln!(
-                dot,
-                "  op{from} -> op{to} [label={}, style={style}];",
-                quoted(reason)
-            )?;
         }
         writeln!(dot, "}}")
     }
