@@ -52,7 +52,8 @@ pub(super) struct State<C, L> {
     kernels: Kernels,
 }
 
-impl<C: Carried, L: Logit> Carried for State<C, L> {
+// SAFETY: it owns these fields, and a step changes no other.
+unsafe impl<C: Carried, L: Logit> Carried for State<C, L> {
     fn visit(&mut self, visitor: &mut Visitor) {
         let fields: [&mut dyn Carried; 17] = [
             &mut self.engine,

@@ -345,7 +345,8 @@ impl Sampler {
     }
 }
 
-impl Carried for Sampler {
+// SAFETY: it owns these buffers, and sampling changes no host field.
+unsafe impl Carried for Sampler {
     fn visit(&mut self, visitor: &mut Visitor) {
         self.settings.visit(visitor);
         self.draw_counts.visit(visitor);

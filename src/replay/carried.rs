@@ -13,13 +13,15 @@ use crate::driver::{Allocation, Buffer, Mapped, Pinned};
 /// is `Fn`, and the only state that it can change is a `Carried` value. Declare one with
 /// [`carried!`](crate::carried), or use a tuple. Buffers in it may be swapped.
 ///
-/// Implement it by hand only for a type whose host fields the closure cannot change.
+/// # Safety
+/// `visit` passes on memory that the value owns outright, not through a lock or a shared pointer,
+/// and always in the same order. The closure must have no way to change the value's host fields.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not device memory, so a frozen graph or a device body cannot carry it",
     note = "keep a value that changes in a `Buffer`, or run the step through a `Replayer`"
 )]
-pub trait Carried {
-    /// Calls `visit` on each field that holds memory, always in the same order.
+pub unsafe trait Carried {
+    /// Calls `visit` on each field that holds memory.
     fn visit(&mut self, visitor: &mut Visitor<'_>);
 }
 
@@ -93,7 +95,8 @@ macro_rules! carried {
             $($(#[$field_attribute])* $field_visibility $field: $ty),*
         }
 
-        impl $crate::Carried for $name {
+        // SAFETY: it has its members to itself, and they are all carried.
+        unsafe impl $crate::Carried for $name {
             fn visit(&mut self, _visitor: &mut $crate::Visitor<'_>) {
                 $($crate::Carried::visit(&mut self.$field, _visitor);)*
             }
@@ -101,31 +104,36 @@ macro_rules! carried {
     };
 }
 
-impl<T> Carried for Buffer<T> {
+// SAFETY: it owns its allocation.
+unsafe impl<T> Carried for Buffer<T> {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
         (visitor.visit)(Slot::Movable(&mut self.allocation));
     }
 }
 
-impl<T> Carried for Mapped<T> {
+// SAFETY: it owns its allocation.
+unsafe impl<T> Carried for Mapped<T> {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
         visitor.fixed(&self.allocation);
     }
 }
 
-impl<T> Carried for Pinned<T> {
+// SAFETY: it owns its allocation.
+unsafe impl<T> Carried for Pinned<T> {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
         visitor.fixed(&self.allocation);
     }
 }
 
-impl<C: Carried + ?Sized> Carried for &mut C {
+// SAFETY: it has its members to itself, and they are all carried.
+unsafe impl<C: Carried + ?Sized> Carried for &mut C {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
         C::visit(self, visitor);
     }
 }
 
-impl<C: Carried + ?Sized> Carried for Box<C> {
+// SAFETY: it has its members to itself, and they are all carried.
+unsafe impl<C: Carried + ?Sized> Carried for Box<C> {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
         C::visit(self, visitor);
     }
@@ -133,7 +141,8 @@ impl<C: Carried + ?Sized> Carried for Box<C> {
 
 macro_rules! containers {
     ($([$($generics:tt)*] $container:ty;)*) => {$(
-        impl<$($generics)*> Carried for $container {
+        // SAFETY: it has its members to itself, and they are all carried.
+        unsafe impl<$($generics)*> Carried for $container {
             fn visit(&mut self, visitor: &mut Visitor<'_>) {
                 let items = self.iter_mut();
                 visitor.lengths = FxBuildHasher.hash_one((visitor.lengths, items.len()));
@@ -152,7 +161,8 @@ containers! {
 
 macro_rules! tuples {
     ($(($($index:tt $member:ident),*))*) => {$(
-        impl<$($member: Carried),*> Carried for ($($member,)*) {
+        // SAFETY: it has its members to itself, and they are all carried.
+        unsafe impl<$($member: Carried),*> Carried for ($($member,)*) {
             fn visit(&mut self, _visitor: &mut Visitor<'_>) {
                 $(self.$index.visit(_visitor);)*
             }

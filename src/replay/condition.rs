@@ -66,7 +66,8 @@ impl Condition {
     }
 }
 
-impl Carried for Condition {
+// SAFETY: it owns its words.
+unsafe impl Carried for Condition {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
         visitor.fixed(&self.words.allocation);
     }
