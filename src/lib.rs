@@ -64,3 +64,9 @@ macro_rules! include_kernels {
         include!(concat!(env!("OUT_DIR"), "/cuda_replay/", $stem, ".rs"));
     };
 }
+
+#[cfg(all(doctest, feature = "kernels"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/getting-started.md")]
+#[doc = include_str!("../docs/graphs.md")]
+struct ManualExamples;
