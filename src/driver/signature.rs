@@ -137,9 +137,12 @@ impl Parameter {
             (Payload::Memory { usage, .. }, Some(Usage::Write)) if usage != Usage::Write => {
                 "memory that is only read"
             }
-            (Payload::Memory { usage, .. }, Some(Usage::EarlyRead)) if usage == Usage::Read => {
-                "memory that is not `Arg::constant`"
-            }
+            (
+                Payload::Memory {
+                    usage: Usage::Read, ..
+                },
+                Some(Usage::EarlyRead),
+            ) => "memory that is not `Arg::constant`",
             _ if arg.element.matches(self.element) => return None,
             _ => arg.element.name(),
         };

@@ -1,8 +1,8 @@
 //! Where starting a kernel early costs more than it saves.
 //!
-//! An early kernel's blocks go wherever the kernel before it leaves room first. A grid of several
-//! waves evens that out, and one block to a multiprocessor has nothing to even out. In between, the
-//! blocks stay unevenly spread, and the kernel is as slow as its fullest multiprocessor.
+//! An early kernel's blocks go wherever the kernel before it leaves room first. That is harmless
+//! for a grid of several waves, or of one block to a multiprocessor. In between, short kernels lose
+//! up to several times what they can gain: the `step/gpu/waves` benchmark shows it.
 
 use rustc_hash::FxHashMap;
 
