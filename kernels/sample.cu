@@ -29,84 +29,133 @@ struct Shared {
         WholeRowShared whole_row;
     };
 };
-static_assert(sizeof(Shared) <= SELECT_SHARED_BYTES);
+static_assert(sizeof(Shared) <= SELECT_SHARED_BYTES + MAX_SPANS / LANES * TILE_SHARED_BYTES);
 
 __device__ __forceinline__ void count(uint64_t* paths, unsigned path) {
-    if (Cluster::is_first_thread()) atomicAdd(reinterpret_cast<unsigned long long*>(paths + path), 1);
+    atomicAdd(reinterpret_cast<unsigned long long*>(paths + path), 1);
 }
 
-// Top-p and min-p, with no sort. Each keeps a prefix of the ranking, so a proposal from any longer
-// prefix that lands inside both has the right distribution. One that lands outside shortens the
-// prefix to what is ahead of it, which halves the mass on average.
-// Top-k's `limit`, unless it is 0, comes first.
+// A draw's uniform numbers. A warp works out 32 at a time, one in each lane.
+class Fractions {
+  public:
+    __device__ Fractions(const SlotSettings& settings, uint64_t draw) : settings_(settings), draw_(draw) {}
+
+    __device__ __forceinline__ void prepare() { own_ = uniform(settings_.seed, draw_, first_ + warp::lane()); }
+
+    __device__ __forceinline__ double of(unsigned attempt) {
+        if (attempt - first_ >= LANES) first_ = attempt, prepare();
+        return warp::from_lane(attempt - first_, own_);
+    }
+
+  private:
+    const SlotSettings& settings_;
+    uint64_t draw_;
+    unsigned first_ = 0;
+    double own_ = 0;
+};
+
+// Top-p and min-p, with no sort. Each keeps a prefix of the ranking, so the first of some proposals
+// from a longer prefix that lands inside both has the right distribution. Those that land outside
+// shorten the prefix to what is ahead of them. Top-k's `limit`, unless it is 0, comes first.
 template <typename Tokens>
 __device__ __forceinline__ Rank draw_filtered(Tokens& tokens, Rank limit, const SlotSettings& settings,
-                                              uint64_t draw, uint64_t* paths) {
+                                              Fractions& fractions, uint64_t* paths) {
+    constexpr unsigned N = Tokens::PROPOSALS;
     const Rank least = Rank(key_of(nan_as_lowest(__fadd_ru(tokens.top(), settings.min_p_gap)))) << 32;
+    Rank proposals[N] = {}, limits[N];
+    float masses[N];
+#pragma unroll
+    for (unsigned j = 0; j < N; ++j) limits[j] = limit, masses[j] = tokens.mass();
     double nucleus = 0;
-    Rank proposal = 0;
-    for (unsigned attempt = 0;; ++attempt) {
-        if (limit) tokens.keep_from(limit);
-        const double mass = tokens.mass();
+#pragma unroll 1
+    for (unsigned attempt = 0;; attempt += N) {
+        if (limits[0]) tokens.keep_from(limits, masses);
         if (attempt == 0) {
-            nucleus = settings.top_p < 1 ? settings.top_p * mass : INFINITY;
-        } else if (proposal >= least && mass < nucleus) {
-            return proposal;
+            nucleus = settings.top_p < 1 ? double(settings.top_p) * masses[0] : INFINITY;
         } else {
-            count(paths, PATH_REDRAWN);
+#pragma unroll
+            for (unsigned j = 0; j < N; ++j) {
+                if (proposals[j] >= least && masses[j] < nucleus) return proposals[j];
+            }
+            if (Cluster::is_first_thread()) count(paths, PATH_REDRAWN);
         }
-        proposal = tokens.draw(uniform(settings.seed, draw, attempt));
-        const double all_others = mass - weight_of(value_in(proposal), tokens.top(), settings.scale);
-        if (proposal >= least && all_others < nucleus) return proposal;
-        limit = proposal >= least ? proposal + 1 : least;
+        tokens.propose([&](unsigned j) { return fractions.of(attempt + j); }, proposals);
+        // A proposal behind an earlier one matters only if that is outside, and then so is it.
+        limit = least;
+#pragma unroll
+        for (unsigned j = 0; j < N; ++j) {
+            if (proposals[j] >= limit) {
+                const float all_others = masses[N - 1] - weight_of(value_in(proposals[j]), tokens.top(), settings.scale);
+                if (limit == least && all_others < nucleus) return proposals[j];
+                limit = proposals[j] + 1;
+            }
+            limits[j] = limit;
+        }
     }
 }
 
+// Not a lambda, which the compiler may decline to inline.
+struct Chooser {
+    uint64_t draw;
+    Cluster& cluster;
+    Shared& shared;
+    uint64_t* paths;
+
+    template <typename Row>
+    __device__ __forceinline__ Rank operator()(const Row& row) const;
+};
+
 // Returns the token's rank to exactly one thread of the cluster, and 0 to the rest. A row with no
 // candidate gives the rank of some -inf.
-__device__ __forceinline__ Rank choose(const Row<Adjustment>& row, uint64_t draw, Cluster& cluster,
-                                       Shared& shared, uint64_t* paths) {
+template <typename Row>
+__device__ __forceinline__ Rank Chooser::operator()(const Row& row) const {
     const SlotSettings& settings = shared.settings;
     const auto once = [](Rank rank) { return Cluster::is_first_thread() ? rank : 0; };
     const Rank none = rank_of(LOWEST_KEY, 0);
     const unsigned k = settings.top_k;
-    if (k == 1) {
-        count(paths, PATH_GREEDY);
-        return once(best_of(row, cluster));
-    }
+    if (k == 1) return once(best_of(row, cluster));
 
+    Fractions fractions(settings, draw);
     Rank limit = 0;
     if (k != 0) {
-        count(paths, k <= MAX_SHORTLIST ? PATH_SHORTLIST : PATH_WIDE_TOP_K);
         TopK top_k(row, k, cluster, shared.top_k, paths);
         if (top_k.top() == -INFINITY) return once(none);
         if (k <= MAX_SHORTLIST) {
-            const Rank* ranks = gather(top_k, k, cluster);
-            if (Cluster::block() != 0) return 0;
+            const bool holds_tokens = Cluster::block() == 0 && warp::index() * Shortlist::PER_WARP < k;
+            const Rank* ranks = gather(top_k, k, cluster, [&] {
+                if (holds_tokens) fractions.prepare();
+            });
+            if (!holds_tokens) return 0;
             Shortlist tokens(ranks, k, top_k.top(), settings.scale, cluster);
-            return once(draw_filtered(tokens, 0, settings, draw, paths));
+            return once(draw_filtered(tokens, 0, settings, fractions, paths));
         }
         Rank last = ~Rank(0);
         top_k.for_each([&](unsigned, Key key, unsigned index) {
             if (rank_of(key, index) < last) last = rank_of(key, index);
         });
         limit = ~cluster.max(~last);
-    } else {
-        count(paths, PATH_WHOLE_ROW);
     }
 
-    WholeRow tokens(row, settings.scale, cluster, shared.whole_row);
+    const bool is_filtered = limit || settings.top_p < 1 || settings.min_p_gap > -INFINITY;
+    WholeRow tokens(row, settings.scale, cluster, shared.whole_row, [&] {
+        if (proposer() < WholeRow<Row>::PROPOSALS) fractions.prepare();
+    });
     if (tokens.top() == -INFINITY) return once(none);
-    if (limit || settings.top_p < 1 || settings.min_p_gap > -INFINITY) {
-        return once(draw_filtered(tokens, limit, settings, draw, paths));
-    }
-    const Rank token = tokens.find(uniform(settings.seed, draw, 0));
-    return threadIdx.x == 0 ? token : 0;
+    if (is_filtered) return once(draw_filtered(tokens, limit, settings, fractions, paths));
+    if (proposer() != 0) return 0;
+    const Rank token = tokens.template find<false>(fractions.of(0));
+    return warp::lane() == 0 ? token : 0;
+}
+
+__device__ __forceinline__ unsigned path_of(unsigned top_k) {
+    if (top_k <= 1) return top_k ? PATH_GREEDY : PATH_WHOLE_ROW;
+    return top_k <= MAX_SHORTLIST ? PATH_SHORTLIST : PATH_WIDE_TOP_K;
 }
 
 // Whether an earlier row names `slot` too. The two would race for its state.
 __device__ __forceinline__ bool is_taken(const int* slots, int slot) {
     bool taken = false;
+#pragma unroll 1
     for (unsigned row = threadIdx.x; row < blockIdx.y; row += THREADS) taken |= slots[row] == slot;
     return blockIdx.y > 0 && __syncthreads_or(taken);
 }
@@ -114,12 +163,13 @@ __device__ __forceinline__ bool is_taken(const int* slots, int slot) {
 }  // namespace
 
 // `slots`, `allowed` and `histories` may be empty.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 sample(In<uint8_t> logits, Layout layout, In<int> slots, In<uint32_t> allowed, Const<SlotSettings> settings,
        Out<uint64_t> draw_counts, Out<uint32_t> histories, Out<uint64_t> paths, Out<int> draws) {
     Shared& shared = ptx::dynamic_shared<Shared>();
     // A row's slot is most often its own number.
     if (threadIdx.x == 0 && blockIdx.y < settings.size()) shared.settings = settings.data()[blockIdx.y];
+    const Slice slice(layout.width);
     Cluster cluster(shared.cluster);
     __syncthreads();
     const Ready ready = wait();
@@ -146,10 +196,11 @@ sample(In<uint8_t> logits, Layout layout, In<int> slots, In<uint32_t> allowed, C
         allowed.empty() ? nullptr : allowed.data(ready) + blockIdx.y * divide_up(width, 32),
         shared.settings.has_history ? histories.data(ready) + slot * Adjustment::history_words(width) : nullptr,
         width);
-    const Row row(logits.data(ready), layout, width, adjustment);
     const uint64_t draw = draw_counts.data(ready)[slot];
-    const Rank token = choose(row, draw, cluster, shared, paths.data(ready));
+    const Chooser choose{draw, cluster, shared, paths.data(ready)};
+    const Rank token = with_row(logits.data(ready), layout, slice, choose, adjustment);
     if (token == 0) return;
+    count(paths.data(ready), path_of(shared.settings.top_k));
     if (key_in(token) == LOWEST_KEY) {
         result = NO_CANDIDATE;
         return;

@@ -18,11 +18,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+try:
+    import torch
+except ImportError:
+    sys.exit("the peers are not timed, because torch is not installed")
 
 CALLS, INPUT_SETS, SAMPLES = 16, 8, 9
 TEMPERATURE, TOP_P, LOGIT_SPREAD = 0.8, 0.9, 3.0
 PAGE = 64
+# A call this slow is far from the best peer, and is timed only once.
+SLOW_US = 3000
 
 Call = Callable[[torch.Tensor], Any]
 
@@ -46,26 +51,27 @@ class Case:
         return torch.full((self.number("b"),), value, dtype=dtype)
 
 
+def elapsed_us(work: Callable[[], Any]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()  # so that the timed one does not wait for the host
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end) * 1000)
+
+
 def time_us(call: Call, inputs: list[torch.Tensor]) -> float:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        call(inputs[0])
-        call(inputs[0])
-    torch.cuda.synchronize()
+        once = elapsed_us(lambda: call(inputs[0]))
+    if once > SLOW_US:
+        return once
     with torch.cuda.graph(graph, stream=stream):
         for i in range(CALLS):
             call(inputs[i % INPUT_SETS])
-    times = []
-    for _ in range(SAMPLES):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()  # so that the timed one does not wait for the host
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / CALLS)
-    return float(statistics.median(times))
+    return statistics.median(elapsed_us(graph.replay) for _ in range(SAMPLES)) / CALLS
 
 
 def flashinfer(case: Case) -> float | None:

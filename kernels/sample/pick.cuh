@@ -1,7 +1,6 @@
 // Weights, and a warp's weighted choice.
 #pragma once
 
-#include "../select/ptx.cuh"
 #include "../select/warp.cuh"
 
 namespace cuda_replay {
@@ -11,38 +10,58 @@ __device__ __forceinline__ float weight_of(float logit, float top, float scale) 
     return ptx::exp2(fminf((logit - top) * scale, 0.0f));
 }
 
-struct Pick {
-    unsigned lane, item;
-    // Where in the item the point fell: uniform again, for a choice within it.
+// The lanes' weights laid end to end, and a point among them. The sum must be positive.
+struct Landing {
+    // The last lane that has weight and starts at or before the point, so never one of weight 0.
+    unsigned lane;
+    // How far the point is past this lane's start. In the chosen lane it is below the weight.
+    double offset;
+};
+
+template <unsigned WIDTH = LANES>
+__device__ __forceinline__ Landing land(double weight, double fraction) {
+    const double end = warp::running_sum<WIDTH>(weight);
+    const double start = __shfl_up_sync(warp::ALL_LANES, end, 1);
+    const double offset = fraction * warp::from_lane(WIDTH - 1, end) - (warp::lane() ? start : 0.0);
+    const unsigned lanes = warp::ballot(warp::lane() < WIDTH && weight > 0 && offset >= 0);
+    const double last = weight * (1 - 0x1p-52);
+    return {bit_width(lanes) - 1, offset < last ? offset : last};
+}
+
+// The quotient to 46 bits, which is uniform again for a choice within the weight.
+__device__ __forceinline__ double fraction_of(double offset, float weight) {
+    const double rough = __fdividef(1.0f, weight);
+    return offset * (rough * (2 - weight * rough));
+}
+
+struct Part {
+    unsigned index;
     double fraction;
 };
 
-// Lays the first `count` weights of each lane end to end, and finds the one at `fraction` of their
-// sum, which must be positive. It never finds a weight of 0, however the sums round.
-template <unsigned N>
-__device__ __forceinline__ Pick pick(const float (&weights)[N], double fraction, unsigned count = N) {
-    double sum = weights[0];
-#pragma unroll
-    for (unsigned i = 1; i < N; ++i) {
-        if (i >= count) break;
-        sum += weights[i];
-    }
-    const double end = warp::running_sum(sum);
-    const double before = __shfl_up_sync(warp::ALL_LANES, end, 1);
-    double rest = fraction * warp::from_lane(LANES - 1, end) - (warp::lane() ? before : 0.0);
+// The lane at `fraction` of the first `WIDTH` lanes' weights.
+template <unsigned WIDTH>
+__device__ __forceinline__ Part pick_lane(float weight, double fraction) {
+    const Landing landing = land<WIDTH>(weight, fraction);
+    return {landing.lane, warp::from_lane(landing.lane, fraction_of(landing.offset, weight))};
+}
 
-    // The last item that has weight and starts at or before the point.
-    unsigned item = N;
-    double offset = 0;
-    float weight = 1;
+struct Item {
+    unsigned lane;
+    unsigned index;  // good in that lane
+};
+
+// The item at `fraction` of all the lanes' weights.
+template <unsigned N>
+__device__ __forceinline__ Item pick_item(const float (&weights)[N], double fraction) {
+    double ends[N] = {weights[0]};
 #pragma unroll
-    for (unsigned i = 0; i < N; ++i) {
-        if (i >= count) break;
-        if (weights[i] > 0 && rest >= 0) item = i, offset = rest, weight = weights[i];
-        rest -= weights[i];
-    }
-    const unsigned lane = bit_width(warp::ballot(item < N)) - 1;
-    return {lane, warp::from_lane(lane, item), warp::from_lane(lane, offset) / warp::from_lane(lane, weight)};
+    for (unsigned i = 1; i < N; ++i) ends[i] = ends[i - 1] + weights[i];
+    const Landing landing = land(ends[N - 1], fraction);
+    unsigned index = 0;
+#pragma unroll
+    for (unsigned i = 0; i + 1 < N; ++i) index += ends[i] <= landing.offset;
+    return {landing.lane, index};
 }
 
 }  // namespace cuda_replay

@@ -8,100 +8,139 @@
 
 namespace cuda_replay {
 
-// Some logits' greatest, and the sum of their weights relative to it.
-struct alignas(8) Summary {
-    float top, mass;
+// One read of the row settles this many proposals, so that few rows of a batch need a second.
+constexpr unsigned WHOLE_ROW_PROPOSALS = 3;
 
-    __device__ float mass_under(float higher_top, float scale) const {
-        return mass * weight_of(top, higher_top, scale);
-    }
+// Some logits' greatest, and their weight relative to it under each of the limits. The last limit
+// is the tightest, and is the one that stays.
+struct alignas(16) Summary {
+    float masses[WHOLE_ROW_PROPOSALS];
+    float top;
 };
 
 struct WholeRowShared {
+    // The launch provides only as many as the slice needs.
     Summary tiles[MAX_WIDTH / TILE];
 };
 
-// Every thread of the cluster makes the same calls.
+// Which proposal this warp finds, if it is below their number. The last warps have least else to do.
+__device__ __forceinline__ unsigned proposer() { return WARPS - 1 - warp::index(); }
+
+// Every thread of the cluster makes the same calls, except to `find`.
 template <typename Row>
 class WholeRow {
   public:
-    // Reads the row, and keeps every token.
-    __device__ __forceinline__ WholeRow(const Row& row, float scale, Cluster& cluster, WholeRowShared& shared)
+    static constexpr unsigned PROPOSALS = WHOLE_ROW_PROPOSALS;
+
+    // Reads the row, and keeps every token. `meanwhile` runs while the blocks wait for each other.
+    template <typename Meanwhile>
+    __device__ __forceinline__ WholeRow(const Row& row, float scale, Cluster& cluster, WholeRowShared& shared,
+                                        Meanwhile meanwhile)
         : row_(row), cluster_(cluster), shared_(shared), scale_(scale) {
         row.sweep([&](unsigned tile, const Pack& pack) {
             const float top = warp::max(pack.max());
-            const float mass = tile_mass(weigh<false>(tile, pack, top));
-            if (warp::lane() == 0) shared.tiles[tile] = {top, mass};
+            const float mass = tile_mass(weigh(pack, top));
+            if (warp::lane() == 0) shared.tiles[tile].masses[LAST] = mass, shared.tiles[tile].top = top;
         });
-        share_stripes();
+        const Summary stripe = share_stripes<LAST>(meanwhile);
+        top_ = warp::max(stripe.top);
+        stripe_top_ = stripe.top;
+        stripe_weight_ = stripe.masses[LAST] * weight_of(stripe.top, top_, scale_);
     }
 
     __device__ float top() const { return top_; }
 
     // The weight of the tokens kept, relative to the top one.
-    __device__ __forceinline__ double mass() const { return warp::sum(double(stripe_weight_)); }
+    __device__ __forceinline__ float mass() const { return warp::sum<STRIPES>(stripe_weight_); }
 
-    // Drops the tokens that rank below `limit`. It reads only the tiles that still hold one.
-    __device__ __forceinline__ void keep_from(Rank limit) {
-        limit_ = limit;
-        row_.sweep([&](unsigned tile) { return has_kept(shared_.tiles[tile]); },
-                   [&](unsigned tile, const Pack& pack) {
-                       const float mass = tile_mass(weigh<true>(tile, pack, shared_.tiles[tile].top));
-                       if (warp::lane() == 0) shared_.tiles[tile].mass = mass;
-                   });
-        share_stripes();
+    // Weighs the tokens that reach each of the rising `limits`, and drops those below the last. It
+    // reads only the tiles that reach the first.
+    __device__ __forceinline__ void keep_from(const Rank (&limits)[PROPOSALS], float (&masses)[PROPOSALS]) {
+        limit_ = limits[LAST];
+        const auto reaches = [&](float top, unsigned j) { return top >= value_in(limits[j]); };
+        const auto wanted = [&](unsigned tile) { return reaches(shared_.tiles[tile].top, 0); };
+        row_.template sweep_some<DEPTH>(wanted, [&](unsigned tile, const Pack& pack) {
+            const float top = shared_.tiles[tile].top;
+            Pack weights = weigh(pack, top);
+            float mass = 0;
+#pragma unroll
+            for (unsigned j = 0; j < PROPOSALS; ++j) {
+                if (!reaches(top, j)) break;
+                if (j == 0 || limits[j] != limits[j - 1]) {
+                    drop_below(limits[j], row_.slice().pack_in(tile), pack, weights);
+                    mass = tile_mass(weights);
+                }
+                if (warp::lane() == 0) shared_.tiles[tile].masses[j] = mass;
+            }
+        });
+#pragma unroll
+        for (unsigned j = 0; j < PROPOSALS; ++j) least_[j] = value_in(limits[j]);
+        const Summary stripe = share_stripes<0>([] {});
+#pragma unroll
+        for (unsigned j = 0; j < PROPOSALS; ++j) {
+            stripe_weight_ = stripe.masses[j] * weight_of(stripe_top_, top_, scale_);
+            masses[j] = mass();
+        }
     }
 
-    // The kept token at `fraction` of the mass, in index order. One warp gets it, and the rest 0.
+    // The kept token at `fraction` of the mass, in index order. One warp of each block calls it,
+    // and all but the one that holds the token get 0.
+    template <bool LIMITED>
     __device__ __forceinline__ Rank find(double fraction) const {
-        if (warp::index() != 0) return 0;
-        const Pick stripe = pick({stripe_weight_}, fraction);
-        const unsigned own_stripe = stripe.lane - Cluster::block() * Row::stripes_per_block();
-        if (own_stripe >= Row::stripes_per_block()) return 0;
+        const Part stripe = pick_lane<STRIPES>(stripe_weight_, fraction);
+        const unsigned own_stripe = stripe.index - Cluster::block() * Slice::stripes();
+        if (own_stripe >= Slice::stripes()) return 0;
+        const Part tile = find_tile(own_stripe, warp::from_lane(stripe.index, stripe_top_), stripe.fraction);
 
-        float weights[TILES_PER_LANE];
-        weigh_tiles(own_stripe, weights);
-        const Pick in_stripe = pick(weights, stripe.fraction, tiles_per_lane());
-        const unsigned tile =
-            own_stripe * row_.tiles_per_stripe() + in_stripe.lane * tiles_per_lane() + in_stripe.item;
-
-        const unsigned first = row_.first_index(tile);
-        Pack packs[1];
-        row_.load({first / PACK}, packs);
-        const Pick token = pick(weigh<true>(tile, packs[0], shared_.tiles[tile].top).values, in_stripe.fraction);
-        return warp::from_lane(token.lane, rank_of(key_of(packs[0].get(token.item)), first + token.item));
+        const unsigned index = row_.slice().pack_in(tile.index);
+        const Pack pack = row_.load(index);
+        Pack weights = weigh(pack, shared_.tiles[tile.index].top);
+        if (LIMITED) drop_below(limit_, index, pack, weights);
+        const Item token = pick_item(weights.values, tile.fraction);
+        return warp::from_lane(token.lane, rank_of(key_of(pack.get(token.index)), index * PACK + token.index));
     }
 
-    // The same, for every thread.
-    __device__ __forceinline__ Rank draw(double fraction) { return cluster_.max(find(fraction)); }
+    // Gives every thread the kept token at each `fraction(j)`.
+    template <typename Fraction>
+    __device__ __forceinline__ void propose(Fraction fraction, Rank (&proposals)[PROPOSALS]) {
+        const unsigned j = proposer();
+        const Rank* inbox = cluster_.template exchange<Rank>(PROPOSALS * Cluster::size(), [&](auto send) {
+            if (j >= PROPOSALS) return;
+            const Rank token = find<true>(fraction(j));
+            // The other blocks must be heard from too, and write past the proposals.
+            const unsigned place = token ? j : (1 + Cluster::block()) * PROPOSALS + j;
+            if (warp::lane() < Cluster::size()) send(warp::lane(), place, token);
+        });
+#pragma unroll
+        for (unsigned i = 0; i < PROPOSALS; ++i) proposals[i] = inbox[i];
+    }
 
   private:
-    static constexpr unsigned TILES_PER_LANE = MAX_WIDTH / TILE / STRIPES / LANES;
+    static constexpr unsigned LAST = PROPOSALS - 1;
 
-    __device__ unsigned tiles_per_lane() const { return divide_up(row_.tiles_per_stripe(), LANES); }
-    __device__ bool has_kept(Summary tile) const { return tile.mass > 0 && key_of(tile.top) >= key_in(limit_); }
-
-    // `weight_of` each logit, or 0 for one that is dropped, with the rare cases out of line.
-    template <bool LIMITED>
-    __device__ __forceinline__ Pack weigh(unsigned tile, const Pack& logits, float top) const {
-        const unsigned first = row_.first_index(tile), last_tie = index_in(limit_);
-        const float least = value_of(key_in(limit_) + (first > last_tie));
-        const float base = fmaxf(top, -FLT_MAX);
+    // `weight_of` each logit. Saturating takes NaN to 0, and +inf over a finite base to 1.
+    __device__ __forceinline__ Pack weigh(const Pack& logits, float top) const {
+        const float base = fminf(fmaxf(top, -FLT_MAX), FLT_MAX);
         Pack weights;
 #pragma unroll
         for (unsigned i = 0; i < PACK; ++i) {
-            const float logit = logits.values[i];
-            weights.values[i] = !LIMITED || logit >= least ? ptx::exp2((logit - base) * scale_) : 0;
-        }
-        if (isnan(weights.sum()) || (LIMITED && last_tie - first < PACK)) {
-#pragma unroll
-            for (unsigned i = 0; i < PACK; ++i) {
-                const float logit = logits.values[i];
-                if (isnan(weights.values[i])) weights.values[i] = logit == base;
-                if (LIMITED && first + i > last_tie && logit == value_in(limit_)) weights.values[i] = 0;
-            }
+            weights.values[i] = __saturatef(ptx::exp2((logits.values[i] - base) * scale_));
         }
         return weights;
+    }
+
+    // Zeroes the weights of the tokens that rank below `limit`.
+    __device__ __forceinline__ static void drop_below(Rank limit, unsigned index, const Pack& logits, Pack& weights) {
+        const unsigned last_tie = index_in(limit);
+        const float least = value_of(key_in(limit) + (index > last_tie / PACK));
+#pragma unroll
+        for (unsigned i = 0; i < PACK; ++i) weights.values[i] = logits.values[i] >= least ? weights.values[i] : 0;
+        if (__builtin_expect(index == last_tie / PACK, false)) {
+#pragma unroll
+            for (unsigned i = 1; i < PACK; ++i) {
+                if (i > last_tie % PACK && logits.values[i] == least) weights.values[i] = 0;
+            }
+        }
     }
 
     // In fixed point, a warp adds in one instruction.
@@ -109,44 +148,73 @@ class WholeRow {
         return warp::sum(__float2uint_rn(weights.sum() * 0x1p23f)) * 0x1p-23f;
     }
 
-    // Weighs this lane's run of one of the block's stripes, and returns the stripe's top.
-    __device__ __forceinline__ float weigh_tiles(unsigned stripe, float (&weights)[TILES_PER_LANE]) const {
-        const unsigned start = stripe * row_.tiles_per_stripe();
-        const unsigned end = min(start + row_.tiles_per_stripe(), row_.slice().count);
-        const unsigned first = start + warp::lane() * tiles_per_lane();
-        Summary tiles[TILES_PER_LANE] = {};
-        float top = -INFINITY;
-#pragma unroll
-        for (unsigned i = 0; i < TILES_PER_LANE; ++i) {
-            if (i >= tiles_per_lane()) break;
-            tiles[i] = first + i < end ? shared_.tiles[first + i] : Summary{-INFINITY, 0};
-            top = fmaxf(top, tiles[i].top);
-        }
-        top = warp::max(top);
-#pragma unroll
-        for (float& weight : weights) weight = 0;
-#pragma unroll
-        for (unsigned i = 0; i < TILES_PER_LANE; ++i) {
-            if (i >= tiles_per_lane()) break;
-            if (has_kept(tiles[i])) weights[i] = tiles[i].mass_under(top, scale_);
-        }
-        return top;
+    struct Run {
+        unsigned first, end;
+    };
+
+    // This lane's tiles of one of the block's stripes.
+    __device__ __forceinline__ Run run_in(unsigned stripe) const {
+        const unsigned tiles = row_.slice().tiles_per_stripe, each = divide_up(tiles, LANES);
+        const unsigned first = stripe * tiles + warp::lane() * each;
+        return {first, min(first + each, min((stripe + 1) * tiles, row_.slice().tiles))};
     }
 
-    __device__ __forceinline__ void share_stripes() {
-        const uint64_t* inbox = cluster_.template exchange<uint64_t>(STRIPES, [&](auto send) {
-            if (warp::index() >= Row::stripes_per_block()) return;
-            Pack weights;
-            const float top = weigh_tiles(warp::index(), weights.values);
-            const float mass = warp::sum(weights.sum());
-            if (warp::lane() >= Cluster::size()) return;
-            send(warp::lane(), Cluster::block() * Row::stripes_per_block() + warp::index(),
-                 uint64_t(__float_as_uint(mass)) << 32 | __float_as_uint(top));
+    // A tile below a limit was not weighed under it.
+    __device__ __forceinline__ float tile_weight(const Summary& tile, unsigned j, float stripe_top) const {
+        return tile.top >= least_[j] ? tile.masses[j] * weight_of(tile.top, stripe_top, scale_) : 0;
+    }
+
+    __device__ __forceinline__ Part find_tile(unsigned stripe, float stripe_top, double fraction) const {
+        const auto weight_at = [&](unsigned tile) { return tile_weight(shared_.tiles[tile], LAST, stripe_top); };
+        const Run run = run_in(stripe);
+        float weight = run.first < run.end ? weight_at(run.first) : 0;
+        double end = weight, sum = weight;
+#pragma unroll 1
+        for (unsigned tile = run.first + 1; tile < run.end; ++tile) sum += weight_at(tile);
+        const Landing landing = land(sum, fraction);
+        unsigned tile = run.first;
+        double start = 0;
+        while (end <= landing.offset && tile + 1 < run.end) {
+            start = end;
+            weight = weight_at(++tile);
+            end += weight;
+        }
+        return {warp::from_lane(landing.lane, tile),
+                warp::from_lane(landing.lane, fraction_of(landing.offset - start, weight))};
+    }
+
+    // Returns the summary of stripe `lane % STRIPES`, with its masses from `FIRST` on.
+    template <unsigned FIRST, typename Meanwhile>
+    __device__ __forceinline__ Summary share_stripes(Meanwhile meanwhile) {
+        const uint4* inbox = cluster_.template exchange<uint4>(STRIPES, [&](auto send) {
+#pragma unroll 1
+            for (unsigned own = warp::index(); own < Slice::stripes(); own += WARPS) {
+                const unsigned stripe = Cluster::block() * Slice::stripes() + own;
+                const Run run = run_in(own);
+                Summary sum{{}, FIRST == LAST ? top_of(run) : warp::from_lane(stripe, stripe_top_)};
+#pragma unroll 1
+                for (unsigned tile = run.first; tile < run.end; ++tile) {
+#pragma unroll
+                    for (unsigned j = FIRST; j < PROPOSALS; ++j) sum.masses[j] += tile_weight(shared_.tiles[tile], j, sum.top);
+                }
+#pragma unroll
+                for (unsigned j = FIRST; j < PROPOSALS; ++j) sum.masses[j] = warp::sum(sum.masses[j]);
+                const auto bits = [](float x) { return __float_as_uint(x); };
+                const uint4 words{bits(sum.masses[0]), bits(sum.masses[1]), bits(sum.masses[2]), bits(sum.top)};
+                if (warp::lane() < Cluster::size()) send(warp::lane(), stripe, words);
+            }
+            meanwhile();
         });
-        const uint64_t bits = inbox[warp::lane() % STRIPES];
-        const Summary stripe{__uint_as_float(uint32_t(bits)), __uint_as_float(uint32_t(bits >> 32))};
-        top_ = warp::max(stripe.top);
-        stripe_weight_ = warp::lane() < STRIPES ? stripe.mass_under(top_, scale_) : 0;
+        const uint4 words = inbox[warp::lane() % STRIPES];
+        const auto real = [](uint32_t bits) { return __uint_as_float(bits); };
+        return {{real(words.x), real(words.y), real(words.z)}, real(words.w)};
+    }
+
+    __device__ __forceinline__ float top_of(Run run) const {
+        float top = -INFINITY;
+#pragma unroll 1
+        for (unsigned tile = run.first; tile < run.end; ++tile) top = fmaxf(top, shared_.tiles[tile].top);
+        return warp::max(top);
     }
 
     const Row& row_;
@@ -154,8 +222,9 @@ class WholeRow {
     WholeRowShared& shared_;
     float scale_;
     Rank limit_ = Rank(LOWEST_KEY) << 32;
+    float least_[PROPOSALS] = {-INFINITY, -INFINITY, -INFINITY};  // the limits' logits
     float top_;
-    float stripe_weight_;  // of stripe `lane`
+    float stripe_top_, stripe_weight_;  // of stripe `lane % STRIPES`
 };
 
 }  // namespace cuda_replay

@@ -1,7 +1,6 @@
 // The blocks that share a row: the grid's x dimension, which is one cluster.
 #pragma once
 
-#include "ptx.cuh"
 #include "warp.cuh"
 
 namespace cuda_replay {
@@ -73,12 +72,17 @@ class Cluster {
         return warp::max(blocks[lane & (size() - 1)]);
     }
 
-    // Synchronises this block alone. Lane i gets the value of warp i % WARPS.
-    __device__ __forceinline__ unsigned from_each_warp(unsigned value_in_last_lane) {
+    // Synchronises the block's first `warps`, or all of it. Lane i gets the value of warp i % WARPS,
+    // or 0 if that is not one of them.
+    __device__ __forceinline__ unsigned from_each_warp(unsigned value_in_last_lane, unsigned warps = WARPS) {
         unsigned* values = shared_.warp_sums[block_steps_++ % 2];
         if (warp::lane() == LANES - 1) values[warp::index()] = value_in_last_lane;
-        __syncthreads();
-        return values[warp::lane() % WARPS];
+        if (warps == WARPS) {
+            __syncthreads();
+        } else {
+            ptx::synchronize_first(warps * LANES);
+        }
+        return warp::lane() % WARPS < warps ? values[warp::lane() % WARPS] : 0;
     }
 
     struct Sums {

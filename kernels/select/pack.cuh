@@ -41,22 +41,9 @@ struct Pack {
     }
 };
 
-// NaN in every format. It stands for whatever lies past a row's end.
-constexpr uint32_t ABSENT = 0xffffffff;
-
-// A pack of f32.
+// A pack of f32 as it is stored.
 struct Floats {
     uint4 low, high;
-
-    __device__ static Floats absent() {
-        return {{ABSENT, ABSENT, ABSENT, ABSENT}, {ABSENT, ABSENT, ABSENT, ABSENT}};
-    }
-
-    // Reads the first `count` elements one by one.
-    __device__ __forceinline__ static Floats gather(const uint8_t* first, int count) {
-        const auto at = [&](int i) { return i < count ? reinterpret_cast<const uint32_t*>(first)[i] : ABSENT; };
-        return {{at(0), at(1), at(2), at(3)}, {at(4), at(5), at(6), at(7)}};
-    }
 
     __device__ __forceinline__ Pack unpack(unsigned) const {
         const auto f = [](uint32_t bits) { return __uint_as_float(bits); };
@@ -64,18 +51,9 @@ struct Floats {
     }
 };
 
-// A pack of bf16 or f16.
+// A pack of bf16 or f16 as it is stored.
 struct Halves {
     uint4 pairs;
-
-    __device__ static Halves absent() { return {{ABSENT, ABSENT, ABSENT, ABSENT}}; }
-
-    __device__ __forceinline__ static Halves gather(const uint8_t* first, int count) {
-        const auto at = [&](int i) -> uint32_t {
-            return i < count ? reinterpret_cast<const uint16_t*>(first)[i] : ABSENT >> 16;
-        };
-        return {{at(0) | at(1) << 16, at(2) | at(3) << 16, at(4) | at(5) << 16, at(6) | at(7) << 16}};
-    }
 
     __device__ __forceinline__ Pack unpack(unsigned format) const {
         const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};

@@ -17,6 +17,22 @@ __device__ __forceinline__ float exp2(float x) {
     return x;
 }
 
+// Has `value` computed by this point, rather than where it is next used.
+__device__ __forceinline__ void settle(unsigned& value) { asm volatile("" : "+r"(value)); }
+
+// Adds the value of the lane `step` below, if there is one. The shuffle itself says whether.
+__device__ __forceinline__ unsigned add_lane_below(unsigned value, unsigned step) {
+    asm volatile("{ .reg .pred p; .reg .u32 below; shfl.sync.up.b32 below|p, %0, %1, 0, -1;"
+                 "  @p add.u32 %0, %0, below; }"
+                 : "+r"(value) : "r"(step));
+    return value;
+}
+
+// A barrier among the block's first `threads`, which are whole warps.
+__device__ __forceinline__ void synchronize_first(unsigned threads) {
+    asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+}
+
 #if __CUDA_ARCH__ >= 900
 
 constexpr bool HAS_CLUSTERS = true;

@@ -1,8 +1,8 @@
-// Reads a row of any format and alignment as packs of floats, and shares it out among a cluster.
+// A row of any format and alignment as packs of floats, shared out among a cluster.
 #pragma once
 
 #include "cluster.cuh"
-#include "pack.cuh"
+#include "reader.cuh"
 
 namespace cuda_replay {
 
@@ -13,186 +13,179 @@ struct Layout {
     uint32_t format;
 };
 
-// An index past every row's packs.
-constexpr unsigned NO_PACK = MAX_WIDTH;
-
-// The adjustment that changes nothing. The sampler's applies masks and penalties.
-struct Unadjusted {
-    struct Notes {};
-    __device__ bool is_active() const { return false; }
-    __device__ bool changes_values() const { return false; }
-    __device__ Notes fetch(unsigned) const { return {}; }
-    __device__ void apply(unsigned, Notes, Pack&) const {}
-};
-
-// A run of tiles.
+// A block's part of a row, in whole stripes. A kernel that knows the length before it waits
+// makes this then.
 struct Slice {
-    unsigned first, count;
+    unsigned length;  // of the row
+    unsigned tiles_per_stripe;
+    unsigned tiles, whole_tiles;
+    unsigned first_pack;
+    unsigned own_tile;  // the warp's number, as a value that the compiler knows to be uniform
+    unsigned own_pack;  // this lane's, in tile 0
+
+    __device__ __forceinline__ explicit Slice(unsigned row_length)
+        : length(row_length), tiles_per_stripe(divide_up(row_length, TILE * STRIPES)) {
+        tiles = share_of(divide_up(length, TILE), Cluster::block());
+        whole_tiles = whole_tiles_of(Cluster::block());
+        first_pack = Cluster::block() * tiles_per_block() * LANES;
+        own_pack = first_pack + warp::lane();
+        ptx::settle(tiles), ptx::settle(whole_tiles), ptx::settle(own_pack);
+        own_tile = warp::from_lane(0, warp::index());
+    }
+
+    __device__ static unsigned stripes() { return STRIPES >> __popc(Cluster::size() - 1); }
+    __device__ unsigned tiles_per_block() const { return tiles_per_stripe * stripes(); }
+    __device__ unsigned packs() const { return tiles * LANES; }
+
+    // How many tiles of a block's slice the row fills: none, for a block past the cluster.
+    __device__ unsigned whole_tiles_of(unsigned block) const { return share_of(length / TILE, block); }
+
+    // This lane's pack in a tile. Tiles count from the slice's start, and packs from the row's.
+    __device__ unsigned pack_in(unsigned tile) const { return own_pack + tile * LANES; }
+
+  private:
+    __device__ unsigned share_of(unsigned row_tiles, unsigned block) const {
+        return min(tiles_per_block(), row_tiles - min(block * tiles_per_block(), row_tiles));
+    }
 };
 
-template <typename Adjustment = Unadjusted>
+template <typename Reader>
 class Row {
   public:
-    __device__ Row(const uint8_t* rows, Layout layout, unsigned length, Adjustment adjustment = {})
-        : data_(rows + blockIdx.y * layout.stride_bytes),
-          length_(length),
-          format_(layout.format),
-          adjustment_(adjustment) {}
+    using Fetched = typename Reader::Fetched;
 
-    __device__ unsigned length() const { return length_; }
-    __device__ unsigned tiles_per_stripe() const { return divide_up(length_, TILE * STRIPES); }
-    __device__ unsigned tiles_per_block() const { return tiles_per_stripe() * stripes_per_block(); }
-    __device__ static unsigned stripes_per_block() { return STRIPES >> __popc(Cluster::size() - 1); }
+    // The row is not empty.
+    __device__ Row(Reader reader, Slice slice) : reader_(reader), slice_(slice) {}
 
-    // This block's tiles.
-    __device__ Slice slice() const { return own_part_of(divide_up(length_, TILE)); }
-
-    // The same, without a last tile that the row does not fill.
-    __device__ Slice whole_tiles() const { return own_part_of(length_ / TILE); }
-
-    // The index of the first element of this lane's pack in a tile of the slice.
-    __device__ unsigned first_index(unsigned tile) const {
-        return (slice().first + tile) * TILE + warp::lane() * PACK;
-    }
+    __device__ const Slice& slice() const { return slice_; }
+    __device__ unsigned length() const { return slice_.length; }
 
     // How many low bits are zero in every key.
     __device__ unsigned idle_key_bits() const {
-        if (format_ == FORMAT_F32 || adjustment_.changes_values()) return 0;
-        return format_ == FORMAT_BF16 ? 16 : 13;
+        if (!reader_.keeps_low_bits_zero()) return 0;
+        return reader_.format == FORMAT_BF16 ? 16 : 13;
     }
 
-    // Reads any packs, with all the loads in flight at once. NaN reads as -inf.
-    template <unsigned N>
-    __device__ __forceinline__ void load(const unsigned (&indices)[N], Pack (&packs)[N]) const {
-        typename Adjustment::Notes notes[N] = {};
-        bool as_vectors = is_aligned();
-#pragma unroll
-        for (unsigned j = 0; j < N; ++j) {
-            if (adjustment_.is_active() && has(indices[j])) notes[j] = adjustment_.fetch(indices[j]);
-            as_vectors &= length_ % PACK == 0 || indices[j] != length_ / PACK;
-        }
-        if (format_ == FORMAT_F32) {
-            load_as<Floats>(as_vectors, indices, packs);
-        } else {
-            load_as<Halves>(as_vectors, indices, packs);
-        }
-#pragma unroll
-        for (unsigned j = 0; j < N; ++j) {
-            if (adjustment_.is_active()) adjustment_.apply(indices[j], notes[j], packs[j]);
-#pragma unroll
-            for (float& value : packs[j].values) value = nan_as_lowest(value);
-        }
-    }
+    __device__ __forceinline__ Fetched fetch(unsigned index) const { return reader_.fetch(within(index), length()); }
 
-    // Calls `visit(tile, pack)` on whole warps, for each tile of this block's slice that
-    // `wanted(tile)` accepts. Tiles count from the slice's start, and warps take them in turn.
-    // These packs may hold NaN.
-    template <typename Wanted, typename Visit>
-    __device__ __forceinline__ void sweep(Wanted wanted, Visit visit) const {
-        unsigned streamed = 0;
-        if (is_aligned() && !adjustment_.is_active()) {
-            streamed = whole_tiles().count;
-            if (format_ == FORMAT_F32) {
-                stream<Floats>(streamed, wanted, visit);
-            } else {
-                stream<Halves>(streamed, wanted, visit);
+    // The pack may hold NaN. What lies past the row's end reads as -inf.
+    __device__ __forceinline__ Pack decode(unsigned index, const Fetched& fetched) const {
+        Pack pack = reader_.decode(within(index), fetched);
+        if (__builtin_expect(index >= length() / PACK, false)) {
+#pragma unroll
+            for (unsigned i = 0; i < PACK; ++i) {
+                if (index * PACK + i >= length()) pack.values[i] = -INFINITY;
             }
         }
-        sweep_from(streamed, wanted, visit);
+        return pack;
     }
 
+    __device__ __forceinline__ Pack load(unsigned index) const { return decode(index, fetch(index)); }
+
+    // Calls `visit(tile, pack)` on whole warps, for each tile of the slice. Warps take them in turn.
     template <typename Visit>
     __device__ __forceinline__ void sweep(Visit visit) const {
-        sweep([](unsigned) { return true; }, visit);
-    }
-
-    // A sweep of the tiles from `start` on, that suits every row and compiles to less code.
-    template <typename Wanted, typename Visit>
-    __device__ __forceinline__ void sweep_from(unsigned start, Wanted wanted, Visit visit) const {
-        const unsigned end = slice().count;
-        for (unsigned first = start + (warp::index() - start) % WARPS; first < end; first += GATHER * WARPS) {
-            unsigned indices[GATHER];
-            Pack packs[GATHER];
-#pragma unroll
-            for (unsigned j = 0; j < GATHER; ++j) {
-                const unsigned tile = first + j * WARPS;
-                indices[j] = tile < end && wanted(tile) ? first_index(tile) / PACK : NO_PACK;
-            }
-            load(indices, packs);
-#pragma unroll
-            for (unsigned j = 0; j < GATHER; ++j) {
-                if (indices[j] != NO_PACK) visit(first + j * WARPS, packs[j]);
+        const auto all = [](unsigned) { return true; };
+        unsigned tile = slice_.own_tile;
+        if constexpr (Reader::IS_PLAIN) {
+#pragma unroll 1
+            for (; tile + (DEPTH - 1) * WARPS < slice_.whole_tiles; tile += DEPTH * WARPS) stream<DEPTH>(tile, visit);
+            static_assert(DEPTH == 4);
+            if (tile + 2 * WARPS < slice_.whole_tiles) {
+                stream<3>(tile, visit), tile += 3 * WARPS;
+            } else if (tile + WARPS < slice_.whole_tiles) {
+                stream<2>(tile, visit), tile += 2 * WARPS;
             }
         }
+        sweep_from<Reader::IS_PLAIN ? 1 : DEPTH>(tile, all, visit);
+    }
+
+    // The same for the tiles that `wanted(tile)` accepts, with `N` in flight.
+    template <unsigned N, typename Wanted, typename Visit>
+    __device__ __forceinline__ void sweep_some(Wanted wanted, Visit visit) const {
+        sweep_from<N>(slice_.own_tile, wanted, visit);
     }
 
   private:
-    __device__ bool is_aligned() const { return reinterpret_cast<uintptr_t>(data_) % sizeof(uint4) == 0; }
-    __device__ bool has(unsigned pack) const { return pack * PACK < length_; }
+    __device__ unsigned within(unsigned index) const { return min(index, (length() - 1) / PACK); }
 
-    __device__ Slice own_part_of(unsigned tiles) const {
-        const unsigned first = Cluster::block() * tiles_per_block();
-        return {first, min(tiles_per_block(), tiles - min(first, tiles))};
+    // Whole tiles of a plain row, with no checks or branches. Nearly all the time goes here.
+    template <unsigned N, typename Visit>
+    __device__ __forceinline__ void stream(unsigned first, Visit visit) const {
+        const Fetched* own = reinterpret_cast<const Fetched*>(reader_.data) + slice_.pack_in(first);
+        Fetched fetched[N];
+#pragma unroll
+        for (unsigned j = 0; j < N; ++j) fetched[j] = own[j * WARPS * LANES];
+#pragma unroll
+        for (unsigned j = 0; j < N; ++j) visit(first + j * WARPS, fetched[j].unpack(reader_.format));
     }
 
-    // The sweep of whole, aligned tiles, where nearly all the time goes.
-    template <typename Stored, typename Wanted, typename Visit>
-    __device__ __forceinline__ void stream(unsigned end, Wanted wanted, Visit visit) const {
-        const Stored* own = reinterpret_cast<const Stored*>(data_) + first_index(0) / PACK;
+    template <unsigned N, typename Wanted, typename Visit>
+    __device__ __forceinline__ void sweep_from(unsigned first, Wanted wanted, Visit visit) const {
 #pragma unroll 1
-        for (unsigned first = warp::index(); first < end; first += BATCH * WARPS) {
-            Stored stored[BATCH];
-            bool is_wanted[BATCH];
-#pragma unroll
-            for (unsigned j = 0; j < BATCH; ++j) {
-                is_wanted[j] = first + j * WARPS < end && wanted(first + j * WARPS);
-                stored[j] = is_wanted[j] ? (own + first * LANES)[j * WARPS * LANES] : Stored{};
-            }
-#pragma unroll
-            for (unsigned j = 0; j < BATCH; ++j) {
-                if (is_wanted[j]) visit(first + j * WARPS, stored[j].unpack(format_));
-            }
-        }
-    }
-
-    template <typename Stored, unsigned N>
-    __device__ __forceinline__ void load_as(bool as_vectors, const unsigned (&indices)[N], Pack (&packs)[N]) const {
-        const Stored* all = reinterpret_cast<const Stored*>(data_);
-        Stored stored[N];
-        if (as_vectors) {
-#pragma unroll
-            for (unsigned j = 0; j < N; ++j) stored[j] = has(indices[j]) ? all[indices[j]] : Stored::absent();
-        } else {
+        for (; first < slice_.tiles; first += N * WARPS) {
+            Fetched fetched[N] = {};
+            bool is_fetched[N];
 #pragma unroll
             for (unsigned j = 0; j < N; ++j) {
-                stored[j] = Stored::gather(data_ + indices[j] * sizeof(Stored), length_ - indices[j] * PACK);
+                const unsigned tile = first + j * WARPS;
+                is_fetched[j] = tile < slice_.tiles && wanted(tile);
+                if (is_fetched[j]) fetched[j] = fetch(slice_.pack_in(tile));
+            }
+#pragma unroll
+            for (unsigned j = 0; j < N; ++j) {
+                const unsigned tile = first + j * WARPS;
+                if (is_fetched[j]) visit(tile, decode(slice_.pack_in(tile), fetched[j]));
             }
         }
-#pragma unroll
-        for (unsigned j = 0; j < N; ++j) packs[j] = stored[j].unpack(format_);
     }
 
-    const uint8_t* data_;
-    unsigned length_;
-    unsigned format_;
-    Adjustment adjustment_;
+    Reader reader_;
+    Slice slice_;
 };
+
+__device__ __forceinline__ const uint8_t* own_row(const uint8_t* rows, Layout layout) {
+    return rows + blockIdx.y * layout.stride_bytes;
+}
+
+__device__ __forceinline__ bool is_aligned(const uint8_t* data) {
+    return reinterpret_cast<uintptr_t>(data) % sizeof(uint4) == 0;
+}
+
+// This block's row, whatever its kind.
+template <typename Adjustment = Unadjusted>
+__device__ __forceinline__ auto general_row(const uint8_t* rows, Layout layout, Slice slice, Adjustment adjustment = {}) {
+    const uint8_t* data = own_row(rows, layout);
+    const unsigned aligned_packs = is_aligned(data) ? slice.length / PACK : 0;
+    return Row(GeneralReader<Adjustment>{data, layout.format, aligned_packs, adjustment}, slice);
+}
+
+// Returns `use(row)`, with the fastest kind of Row that can read this block's.
+template <typename Use, typename Adjustment = Unadjusted>
+__device__ __forceinline__ auto with_row(const uint8_t* rows, Layout layout, Slice slice, Use use,
+                                         Adjustment adjustment = {}) {
+    const uint8_t* data = own_row(rows, layout);
+    if (!is_aligned(data) || layout.width % PACK != 0 || adjustment.is_active()) {
+        return use(general_row(rows, layout, slice, adjustment));
+    }
+    if (layout.format != FORMAT_F32) return use(Row(PlainReader<Halves>{data, layout.format}, slice));
+    return use(Row(PlainReader<Floats>{data, layout.format}, slice));
+}
 
 // The rank of the row's first element in order, for every thread.
 template <typename Row>
 __device__ __forceinline__ Rank best_of(const Row& row, Cluster& cluster) {
     float best = -INFINITY;
-    unsigned best_index = 0;
+    unsigned best_tile = row.slice().own_tile;
+    Pack best_pack{};
     row.sweep([&](unsigned tile, const Pack& pack) {
         const float top = pack.max();
-        if (top <= best) return;
-        unsigned first = PACK - 1;
-#pragma unroll
-        for (int i = PACK - 2; i >= 0; --i) first = pack.values[i] == top ? i : first;
-        best = top;
-        best_index = row.first_index(tile) + first;
+        if (top > best) best = top, best_tile = tile, best_pack = pack;
     });
-    return cluster.max(rank_of(key_of(best), best_index));
+    unsigned first = PACK - 1;
+#pragma unroll
+    for (int i = PACK - 2; i >= 0; --i) first = best_pack.values[i] == best ? i : first;
+    return cluster.max(rank_of(key_of(best), best == -INFINITY ? 0 : row.slice().pack_in(best_tile) * PACK + first));
 }
 
 }  // namespace cuda_replay

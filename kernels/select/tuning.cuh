@@ -6,7 +6,6 @@ namespace cuda_replay {
 constexpr unsigned LANES = 32;
 constexpr unsigned WARPS = 16;
 constexpr unsigned THREADS = WARPS * LANES;
-constexpr unsigned BLOCKS_PER_MULTIPROCESSOR = 2;
 
 // A thread reads a pack and a warp a tile. A row is cut into stripes of whole tiles, and each block
 // of a cluster takes an equal number of stripes. None of the three depends on the launch or on the
@@ -17,12 +16,11 @@ constexpr unsigned STRIPES = 16;
 constexpr unsigned MAX_CLUSTER = STRIPES;
 constexpr unsigned MAX_WIDTH = 1 << 20;
 
-// The packs that a thread has in flight: of a plain, aligned row, and in any other read.
-constexpr unsigned BATCH = 4;
-constexpr unsigned GATHER = 2;
+// The packs that a thread has in flight.
+constexpr unsigned DEPTH = 4;
 
 // A block remembers the maxima of this many spans of its slice, and lists this many candidates.
-constexpr unsigned MAX_SPANS = 4096;
+constexpr unsigned MAX_SPANS = 8192;
 constexpr unsigned MAX_CANDIDATES = 4096;
 // The bins of one histogram: four to a lane.
 constexpr unsigned BINS = 4 * LANES;
@@ -30,9 +28,10 @@ constexpr unsigned BINS = 4 * LANES;
 // What one exchange can deliver to a block: every block's histogram, padded against bank conflicts.
 constexpr unsigned INBOX_BYTES = MAX_CLUSTER * (BINS + 4) * 4;
 
-// Dynamic shared memory, for kernels that only reduce and for those that select.
-constexpr unsigned REDUCE_SHARED_BYTES = 2 * INBOX_BYTES + 1024;
-constexpr unsigned SELECT_SHARED_BYTES =
-    REDUCE_SHARED_BYTES + 8 * MAX_CANDIDATES + 6 * MAX_SPANS + MAX_SPANS / 8 + 2048;
+// Dynamic shared memory, for kernels that only reduce and for those that select. The latter also
+// need TILE_SHARED_BYTES for each tile of a slice, up to MAX_SPANS packs.
+constexpr unsigned REDUCE_SHARED_BYTES = 2 * INBOX_BYTES + 512;
+constexpr unsigned SELECT_SHARED_BYTES = REDUCE_SHARED_BYTES + 10 * MAX_CANDIDATES + 8 * BINS + 128;
+constexpr unsigned TILE_SHARED_BYTES = 4 * (LANES + 4);
 
 }  // namespace cuda_replay

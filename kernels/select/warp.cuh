@@ -2,6 +2,7 @@
 #pragma once
 
 #include "order.cuh"
+#include "ptx.cuh"
 #include "tuning.cuh"
 
 namespace cuda_replay {
@@ -43,20 +44,27 @@ __device__ __forceinline__ uint64_t max(uint64_t x) {
 
 __device__ __forceinline__ unsigned sum(unsigned x) { return __reduce_add_sync(ALL_LANES, x); }
 
-template <typename Real>
-__device__ __forceinline__ Real sum(Real x) {
+// Over each group of `WIDTH` lanes.
+template <unsigned WIDTH = LANES>
+__device__ __forceinline__ float sum(float x) {
 #pragma unroll
-    for (unsigned step = 1; step < LANES; step *= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+    for (unsigned step = 1; step < WIDTH; step *= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
     return x;
 }
 
 // The sum over this lane and those before it.
-template <typename T>
-__device__ __forceinline__ T running_sum(T x) {
+__device__ __forceinline__ unsigned running_sum(unsigned x) {
 #pragma unroll
-    for (unsigned step = 1; step < LANES; step *= 2) {
-        const T before = __shfl_up_sync(ALL_LANES, x, step);
-        if (lane() >= step) x += before;
+    for (unsigned step = 1; step < LANES; step *= 2) x = ptx::add_lane_below(x, step);
+    return x;
+}
+
+// The same, for the first `WIDTH` lanes.
+template <unsigned WIDTH>
+__device__ __forceinline__ double running_sum(double x) {
+#pragma unroll
+    for (unsigned step = 1; step < WIDTH; step *= 2) {
+        x = fma(__shfl_up_sync(ALL_LANES, x, step), lane() >= step ? 1.0 : 0.0, x);
     }
     return x;
 }

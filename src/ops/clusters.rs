@@ -1,11 +1,16 @@
 //! How many blocks share a row.
 
-use super::kernels::select::{BLOCKS_PER_MULTIPROCESSOR, MAX_CLUSTER, THREADS, TILE, WARPS};
-use super::{Logit, MAX_ROWS, Rows, require};
+use super::kernels::select::{
+    LANES, MAX_CLUSTER, MAX_SPANS, SELECT_SHARED_BYTES, STRIPES, THREADS, TILE, TILE_SHARED_BYTES,
+};
+use super::{Logit, MAX_ROWS, MAX_WIDTH, Rows, require};
 use crate::{Device, Kernel, LaunchConfig, Result};
 
 /// The largest cluster that every GPU with clusters must run.
 const PORTABLE_CLUSTER: u32 = 8;
+
+/// A block with fewer elements than this costs more in messages than it saves in reading.
+const LEAST_SLICE: usize = 3000;
 
 /// Chooses the launch of kernels that give each row a cluster. No result depends on the choice.
 #[derive(Clone, Copy, Debug)]
@@ -16,14 +21,14 @@ pub(super) struct Clusters {
 }
 
 impl Clusters {
-    /// Prepares `kernels` for launches with up to `shared_memory` bytes.
-    pub fn new(device: &Device, kernels: &[&Kernel], shared_memory: u32) -> Result<Self> {
+    /// Prepares `kernels` for any launch that `config` gives.
+    pub fn new(device: &Device, kernels: &[&Kernel]) -> Result<Self> {
         let properties = device.properties();
         let mut largest = if properties.clusters { MAX_CLUSTER } else { 1 };
         for kernel in kernels {
-            kernel.allow_shared_memory(shared_memory)?;
+            kernel.allow_shared_memory(shared_bytes(1, MAX_WIDTH))?;
             if largest > PORTABLE_CLUSTER {
-                let config = launch(largest, 1, shared_memory);
+                let config = launch(largest, 1, MAX_WIDTH);
                 let fitting =
                     (kernel.allow_large_clusters()).and_then(|()| kernel.active_clusters(config));
                 // A GPU that lacks such clusters says so with an error.
@@ -49,7 +54,7 @@ impl Clusters {
         Ok(())
     }
 
-    pub fn config<T: Logit>(&self, rows: Rows<T>, shared_memory: u32) -> Result<LaunchConfig> {
+    pub fn config<T: Logit>(&self, rows: Rows<T>) -> Result<LaunchConfig> {
         let count = rows.count();
         require!(
             count <= MAX_ROWS,
@@ -59,23 +64,31 @@ impl Clusters {
         let blocks = self
             .forced
             .unwrap_or_else(|| self.best(count, rows.width()));
-        Ok(launch(
-            blocks.min(self.largest),
-            count as u32,
-            shared_memory,
-        ))
+        Ok(launch(blocks.min(self.largest), count as u32, rows.width()))
     }
 
-    /// As many blocks as are resident at once, while each of their warps has a tile to read.
+    /// About a block to each multiprocessor, as long as each has enough to read.
     fn best(&self, rows: usize, width: usize) -> u32 {
-        let resident = self.multiprocessors * BLOCKS_PER_MULTIPROCESSOR as usize;
-        let useful = width.div_ceil((WARPS * TILE) as usize);
-        1 << (resident / rows.max(1)).min(useful).max(1).ilog2()
+        let share = self.multiprocessors / rows.max(1);
+        // The multiprocessors come in groups, and not every group can hold the largest cluster.
+        let share = if share >= MAX_CLUSTER as usize {
+            share * 4 / 5
+        } else {
+            share
+        };
+        let blocks = share.min(width / LEAST_SLICE).max(1);
+        1 << blocks.ilog2()
     }
 }
 
-fn launch(blocks: u32, rows: u32, shared_memory: u32) -> LaunchConfig {
-    let config = LaunchConfig::new((blocks, rows), THREADS).shared_memory(shared_memory);
+fn shared_bytes(blocks: u32, width: usize) -> u32 {
+    let tiles = (width as u32).div_ceil(TILE * STRIPES) * (STRIPES / blocks);
+    SELECT_SHARED_BYTES + tiles.min(MAX_SPANS / LANES) * TILE_SHARED_BYTES
+}
+
+fn launch(blocks: u32, rows: u32, width: usize) -> LaunchConfig {
+    let config =
+        LaunchConfig::new((blocks, rows), THREADS).shared_memory(shared_bytes(blocks, width));
     match blocks {
         1 => config,
         _ => config.cluster(blocks),

@@ -2,7 +2,7 @@
 
 use super::clusters::Clusters;
 use super::history::History;
-use super::kernels::sample::{self, Kernels, SELECT_SHARED_BYTES, SlotSettings};
+use super::kernels::sample::{self, Kernels, SlotSettings};
 use super::kernels::select::MAX_TOP_LOGPROBS;
 use super::{Draw, Logit, Logprob, MAX_ROWS, MAX_WIDTH, Rows, Selector, Settings};
 use super::{require, require_len, require_len_or_empty};
@@ -108,7 +108,7 @@ impl Sampler {
         let kernels = Kernels::load(&device)?;
         let settings = vec![Settings::default().for_device(vocabulary); slots];
         Ok(Self {
-            clusters: Clusters::new(&device, &[&kernels.sample], SELECT_SHARED_BYTES)?,
+            clusters: Clusters::new(&device, &[&kernels.sample])?,
             kernels,
             selector: Selector::new(&device)?,
             vocabulary,
@@ -218,7 +218,7 @@ impl Sampler {
     ) -> Result<()> {
         let mut draws: ViewMut<i32> = draws.into().cast()?;
         self.require_shapes(logits, draws.len(), &options)?;
-        let config = self.clusters.config(logits, SELECT_SHARED_BYTES)?;
+        let config = self.clusters.config(logits)?;
         // SAFETY: the shapes were checked above, the kernel checks the slots that it reads, and
         // only a slot whose history was written has settings that say so.
         unsafe {

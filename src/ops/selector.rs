@@ -1,7 +1,7 @@
 //! Argmax and top-k indices.
 
 use super::clusters::Clusters;
-use super::kernels::select::{Kernels, REDUCE_SHARED_BYTES, SELECT_PATHS, SELECT_SHARED_BYTES};
+use super::kernels::select::{Kernels, REDUCE_SHARED_BYTES, SELECT_PATHS};
 use super::{Logit, MAX_WIDTH, Rows, SampleOptions, require, require_len, require_len_or_empty};
 use crate::{Device, Queue, Result, View, ViewMut};
 
@@ -79,7 +79,7 @@ impl Selector {
     pub fn new(device: &Device) -> Result<Self> {
         let kernels = Kernels::load(device)?;
         let all = [&kernels.argmax, &kernels.top_k, &kernels.logprobs];
-        let clusters = Clusters::new(device, &all, SELECT_SHARED_BYTES)?;
+        let clusters = Clusters::new(device, &all)?;
         Ok(Self { kernels, clusters })
     }
 
@@ -113,7 +113,10 @@ impl Selector {
         let (lengths, indices) = (lengths.into(), indices.into());
         require_len_or_empty("lengths", lengths.len(), rows.count(), 1)?;
         require_len("indices", indices.len(), rows.count(), 1)?;
-        let config = self.clusters.config(rows, REDUCE_SHARED_BYTES)?;
+        let config = self
+            .clusters
+            .config(rows)?
+            .shared_memory(REDUCE_SHARED_BYTES);
         // SAFETY: the shapes were checked above, and the kernel cuts each length to the width.
         unsafe { (self.kernels).argmax(q, config, rows.bytes()?, rows.layout(), lengths, indices) }
     }
@@ -166,7 +169,7 @@ impl Selector {
             }
             None => (View::empty(), 0, 0),
         };
-        let config = self.clusters.config(scores, SELECT_SHARED_BYTES)?;
+        let config = self.clusters.config(scores)?;
         // SAFETY: the shapes were checked above, and the kernel cuts each length to the width.
         unsafe {
             self.kernels.top_k(
@@ -203,7 +206,7 @@ impl Selector {
         tokens: View<i32>,
         options: SampleOptions,
     ) -> Result<()> {
-        let config = self.clusters.config(logits, SELECT_SHARED_BYTES)?;
+        let config = self.clusters.config(logits)?;
         // SAFETY: the caller answers for the lengths, and the kernel checks each token.
         unsafe {
             self.kernels.logprobs(
