@@ -38,7 +38,9 @@ __device__ __forceinline__ Offsets offsets_of(CacheLayout cache, unsigned page, 
     return {start + in_page * key_bytes, start + (key_bytes << cache.page_bits) + in_page * 4};
 }
 
-__device__ __forceinline__ unsigned low_bits(unsigned x, unsigned bits) { return x & ((1u << bits) - 1); }
+__device__ __forceinline__ unsigned low_bits(unsigned x, unsigned bits) {
+    return x & ((1u << bits) - 1);
+}
 
 // This lane's four dimensions of a key.
 __device__ __forceinline__ float4 load_quarter(const uint8_t* key, unsigned format) {
@@ -48,7 +50,9 @@ __device__ __forceinline__ float4 load_quarter(const uint8_t* key, unsigned form
     return {pack.values[0], pack.values[1], pack.values[2], pack.values[3]};
 }
 
-__device__ __forceinline__ float4 scaled(float4 v, float by) { return {v.x * by, v.y * by, v.z * by, v.w * by}; }
+__device__ __forceinline__ float4 scaled(float4 v, float by) {
+    return {v.x * by, v.y * by, v.z * by, v.w * by};
+}
 
 __device__ __forceinline__ float4 rms_norm(float4 v, float4 weight, float epsilon) {
     const float squares = warp::sum(v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w);
@@ -58,7 +62,8 @@ __device__ __forceinline__ float4 rms_norm(float4 v, float4 weight, float epsilo
 
 // Two complex products.
 __device__ __forceinline__ float4 rotate(float4 v, float4 by) {
-    return {v.x * by.x - v.y * by.y, v.x * by.y + v.y * by.x, v.z * by.z - v.w * by.w, v.z * by.w + v.w * by.z};
+    return {v.x * by.x - v.y * by.y, v.x * by.y + v.y * by.x, v.z * by.z - v.w * by.w,
+            v.z * by.w + v.w * by.z};
 }
 
 __device__ __forceinline__ float4 hadamard(float4 v) {
@@ -67,7 +72,9 @@ __device__ __forceinline__ float4 hadamard(float4 v) {
 #pragma unroll
     for (unsigned step = 1; step < LANES; step *= 2) {
         const float sign = warp::lane() & step ? -1 : 1;
-        const auto butterfly = [&](float x) { return fmaf(sign, x, __shfl_xor_sync(warp::ALL_LANES, x, step)); };
+        const auto butterfly = [&](float x) {
+            return fmaf(sign, x, __shfl_xor_sync(warp::ALL_LANES, x, step));
+        };
         v = {butterfly(v.x), butterfly(v.y), butterfly(v.z), butterfly(v.w)};
     }
     return scaled(v, rsqrtf(KEY_WIDTH));
@@ -104,7 +111,8 @@ constexpr unsigned EIGHTHS_PER_LANE = KEY_WIDTH / 8 / 4;
 // Adds this lane's share of each key's sum over the heads of weight * max(query . key, 0).
 __device__ __forceinline__ void add_heads(float (&scores)[KEYS_PER_GROUP],
                                           const uint4 (&keys)[KEYS_PER_GROUP][EIGHTHS_PER_LANE],
-                                          const uint4* query, const float* weights, unsigned heads) {
+                                          const uint4* query, const float* weights,
+                                          unsigned heads) {
     const unsigned group = warp::lane() / 4, member = warp::lane() % 4;
     for (unsigned first = 0; first < heads; first += 8) {
         float4 sums[KEYS_PER_GROUP / 2] = {};
@@ -131,17 +139,19 @@ __device__ __forceinline__ void add_heads(float (&scores)[KEYS_PER_GROUP],
 // A block takes one row's keys in strides.
 template <bool IS_FP8>
 __device__ __forceinline__ void score_row(const uint4* query, const float* weights, unsigned heads,
-                                          const uint8_t* cache, CacheLayout layout, const int* pages,
-                                          unsigned length, float* scores) {
+                                          const uint8_t* cache, CacheLayout layout,
+                                          const int* pages, unsigned length, float* scores) {
     const unsigned group = warp::lane() / 4, member = warp::lane() % 4;
     const unsigned stride = gridDim.x * INDEXER_WARPS * KEYS_PER_WARP;
     layout.is_fp8 = IS_FP8;
-    for (unsigned first = (blockIdx.x * INDEXER_WARPS + warp::index()) * KEYS_PER_WARP; first < length; first += stride) {
+    for (unsigned first = (blockIdx.x * INDEXER_WARPS + warp::index()) * KEYS_PER_WARP;
+         first < length; first += stride) {
         // Each lane finds one key, and page 0 stands in for one that is missing.
         const unsigned own = first + 8 * member + group;
         const unsigned page = own < length ? pages[own >> layout.page_bits] : layout.pages;
         const bool is_present = page < layout.pages;
-        const Offsets offsets = offsets_of(layout, is_present ? page : 0, low_bits(own, layout.page_bits));
+        const Offsets offsets =
+            offsets_of(layout, is_present ? page : 0, low_bits(own, layout.page_bits));
         const float scale = IS_FP8 ? *reinterpret_cast<const float*>(cache + offsets.scale) : 1;
 
         uint4 keys[KEYS_PER_GROUP][EIGHTHS_PER_LANE];
@@ -149,7 +159,9 @@ __device__ __forceinline__ void score_row(const uint4* query, const float* weigh
         for (unsigned j = 0; j < KEYS_PER_GROUP; ++j) {
             const uint8_t* key = cache + warp::from_lane(4 * group + j, offsets.key);
 #pragma unroll
-            for (unsigned e = 0; e < EIGHTHS_PER_LANE; ++e) keys[j][e] = load_eighth(key, 4 * e + member, IS_FP8);
+            for (unsigned e = 0; e < EIGHTHS_PER_LANE; ++e) {
+                keys[j][e] = load_eighth(key, 4 * e + member, IS_FP8);
+            }
         }
         float shares[KEYS_PER_GROUP] = {}, score = 0;
         add_heads(shares, keys, query, weights, heads);
@@ -167,8 +179,9 @@ __device__ __forceinline__ void score_row(const uint4* query, const float* weigh
 
 // RMSNorm, RoPE, a Hadamard transform and a store, with a warp to a key.
 extern "C" __global__ void __launch_bounds__(INDEXER_THREADS)
-store_keys(In<uint8_t> keys, Layout layout, Const<uint8_t> norm_weight, float epsilon, Const<float> rotations,
-           In<int> lengths, unsigned ratio, In<int> slots, Out<uint8_t> cache, CacheLayout cache_layout) {
+    store_keys(In<uint8_t> keys, Layout layout, Const<uint8_t> norm_weight, float epsilon,
+               Const<float> rotations, In<int> lengths, unsigned ratio, In<int> slots,
+               Out<uint8_t> cache, CacheLayout cache_layout) {
     const float4 weight = load_quarter(norm_weight.data(), layout.format);
     const Ready ready = wait();
     launch_dependents();
@@ -183,25 +196,30 @@ store_keys(In<uint8_t> keys, Layout layout, Const<uint8_t> norm_weight, float ep
 
     const int rotated = int(4 * warp::lane()) - int(KEY_WIDTH - ROTATED_WIDTH);
     const float* angles = rotations.data() + size_t(position) * ROTATED_WIDTH;
-    const float4 turn = rotated >= 0 ? *reinterpret_cast<const float4*>(angles + rotated) : float4{1, 0, 1, 0};
+    const float4 turn =
+        rotated >= 0 ? *reinterpret_cast<const float4*>(angles + rotated) : float4{1, 0, 1, 0};
     key = hadamard(rotate(rms_norm(key, weight, epsilon), turn));
 
     const Offsets offsets = offsets_of(cache_layout, page, low_bits(slot, cache_layout.page_bits));
     uint8_t* out = cache.data(ready);
     if (!cache_layout.is_fp8) {
-        reinterpret_cast<uint2*>(out + offsets.key)[warp::lane()] = {bf16_pair({key.x, key.y}), bf16_pair({key.z, key.w})};
+        reinterpret_cast<uint2*>(out + offsets.key)[warp::lane()] = {bf16_pair({key.x, key.y}),
+                                                                     bf16_pair({key.z, key.w})};
         return;
     }
-    const float largest = fmaxf(fmaxf(fabsf(key.x), fabsf(key.y)), fmaxf(fabsf(key.z), fabsf(key.w)));
+    const float largest =
+        fmaxf(fmaxf(fabsf(key.x), fabsf(key.y)), fmaxf(fabsf(key.z), fabsf(key.w)));
     const float scale = warp::max(fmaxf(largest, 1e-4f)) / E4M3_MAX;
-    reinterpret_cast<uint32_t*>(out + offsets.key)[warp::lane()] = __nv_fp8x4_e4m3(scaled(key, 1 / scale)).__x;
+    reinterpret_cast<uint32_t*>(out + offsets.key)[warp::lane()] =
+        __nv_fp8x4_e4m3(scaled(key, 1 / scale)).__x;
     if (warp::lane() == 0) *reinterpret_cast<float*>(out + offsets.scale) = scale;
 }
 
 // The grid's y is the row. Dynamic shared memory holds the heads, rounded up to a multiple of 8.
 extern "C" __global__ void __launch_bounds__(INDEXER_THREADS)
-score_keys(In<uint8_t> queries, In<float> head_weights, unsigned heads, In<uint8_t> cache, CacheLayout layout,
-           In<int> page_table, unsigned pages_per_row, In<int> lengths, unsigned width, Out<float> scores) {
+    score_keys(In<uint8_t> queries, In<float> head_weights, unsigned heads, In<uint8_t> cache,
+               CacheLayout layout, In<int> page_table, unsigned pages_per_row, In<int> lengths,
+               unsigned width, Out<float> scores) {
     __shared__ __align__(8) float weights[MAX_HEADS];
     uint4* query = &ptx::dynamic_shared<uint4>();
     const Ready ready = wait();
@@ -211,13 +229,16 @@ score_keys(In<uint8_t> queries, In<float> head_weights, unsigned heads, In<uint8
     if (blockIdx.x * INDEXER_WARPS * KEYS_PER_WARP >= length) return;
 
     constexpr unsigned EIGHTHS = KEY_WIDTH / 8;
-    const uint4* source = reinterpret_cast<const uint4*>(queries.data(ready)) + row * heads * EIGHTHS;
+    const uint4* source =
+        reinterpret_cast<const uint4*>(queries.data(ready)) + row * heads * EIGHTHS;
 #pragma unroll 4
     for (unsigned i = threadIdx.x; i < divide_up(heads, 8) * 8 * EIGHTHS; i += INDEXER_THREADS) {
-        query[i / EIGHTHS * (HEAD_STRIDE_BYTES / 16) + i % EIGHTHS] = i < heads * EIGHTHS ? source[i] : uint4{};
+        query[i / EIGHTHS * (HEAD_STRIDE_BYTES / 16) + i % EIGHTHS] =
+            i < heads * EIGHTHS ? source[i] : uint4{};
     }
     static_assert(MAX_HEADS == INDEXER_THREADS);
-    weights[threadIdx.x] = threadIdx.x < heads ? head_weights.data(ready)[row * heads + threadIdx.x] : 0;
+    weights[threadIdx.x] =
+        threadIdx.x < heads ? head_weights.data(ready)[row * heads + threadIdx.x] : 0;
     __syncthreads();
 
     const int* pages = page_table.data(ready) + row * pages_per_row;

@@ -1,8 +1,7 @@
 // From logits to a token in one launch, with a cluster of blocks to a row.
 #include <cuda_replay.cuh>
 
-#include "sample/adjustment.cuh"
-#include "sample/random.cuh"
+#include "sample/filter.cuh"
 #include "sample/shortlist.cuh"
 #include "sample/whole_row.cuh"
 
@@ -10,14 +9,6 @@ using namespace cuda_replay;
 
 constexpr int NO_CANDIDATE = -1;
 constexpr int BAD_SLOT = -2;
-
-// Counters of rows by the path that they took, and of the proposals that were turned down.
-constexpr unsigned PATH_GREEDY = SELECT_PATHS;
-constexpr unsigned PATH_WHOLE_ROW = SELECT_PATHS + 1;
-constexpr unsigned PATH_SHORTLIST = SELECT_PATHS + 2;
-constexpr unsigned PATH_WIDE_TOP_K = SELECT_PATHS + 3;
-constexpr unsigned PATH_REDRAWN = SELECT_PATHS + 4;
-[[maybe_unused]] constexpr unsigned SAMPLE_PATHS = SELECT_PATHS + 5;
 
 namespace {
 
@@ -30,69 +21,6 @@ struct Shared {
     };
 };
 static_assert(sizeof(Shared) <= SELECT_SHARED_BYTES + MAX_SPANS / LANES * TILE_SHARED_BYTES);
-
-__device__ __forceinline__ void count(uint64_t* paths, unsigned path) {
-    atomicAdd(reinterpret_cast<unsigned long long*>(paths + path), 1);
-}
-
-// A draw's uniform numbers. A warp works out 32 at a time, one in each lane.
-class Fractions {
-  public:
-    __device__ Fractions(const SlotSettings& settings, uint64_t draw) : settings_(settings), draw_(draw) {}
-
-    __device__ __forceinline__ void prepare() { own_ = uniform(settings_.seed, draw_, first_ + warp::lane()); }
-
-    __device__ __forceinline__ double of(unsigned attempt) {
-        if (attempt - first_ >= LANES) first_ = attempt, prepare();
-        return warp::from_lane(attempt - first_, own_);
-    }
-
-  private:
-    const SlotSettings& settings_;
-    uint64_t draw_;
-    unsigned first_ = 0;
-    double own_ = 0;
-};
-
-// Top-p and min-p, with no sort. Each keeps a prefix of the ranking, so the first of some proposals
-// from a longer prefix that lands inside both has the right distribution. Those that land outside
-// shorten the prefix to what is ahead of them. Top-k's `limit`, unless it is 0, comes first.
-template <typename Tokens>
-__device__ __forceinline__ Rank draw_filtered(Tokens& tokens, Rank limit, const SlotSettings& settings,
-                                              Fractions& fractions, uint64_t* paths) {
-    constexpr unsigned N = Tokens::PROPOSALS;
-    const Rank least = Rank(key_of(nan_as_lowest(__fadd_ru(tokens.top(), settings.min_p_gap)))) << 32;
-    Rank proposals[N] = {}, limits[N];
-    float masses[N];
-#pragma unroll
-    for (unsigned j = 0; j < N; ++j) limits[j] = limit, masses[j] = tokens.mass();
-    double nucleus = 0;
-#pragma unroll 1
-    for (unsigned attempt = 0;; attempt += N) {
-        if (limits[0]) tokens.keep_from(limits, masses);
-        if (attempt == 0) {
-            nucleus = settings.top_p < 1 ? double(settings.top_p) * masses[0] : INFINITY;
-        } else {
-#pragma unroll
-            for (unsigned j = 0; j < N; ++j) {
-                if (proposals[j] >= least && masses[j] < nucleus) return proposals[j];
-            }
-            if (Cluster::is_first_thread()) count(paths, PATH_REDRAWN);
-        }
-        tokens.propose([&](unsigned j) { return fractions.of(attempt + j); }, proposals);
-        // A proposal behind an earlier one matters only if that is outside, and then so is it.
-        limit = least;
-#pragma unroll
-        for (unsigned j = 0; j < N; ++j) {
-            if (proposals[j] >= limit) {
-                const float all_others = masses[N - 1] - weight_of(value_in(proposals[j]), tokens.top(), settings.scale);
-                if (limit == least && all_others < nucleus) return proposals[j];
-                limit = proposals[j] + 1;
-            }
-            limits[j] = limit;
-        }
-    }
-}
 
 // Not a lambda, which the compiler may decline to inline.
 struct Chooser {
@@ -115,13 +43,14 @@ __device__ __forceinline__ Rank Chooser::operator()(const Row& row) const {
     const unsigned k = settings.top_k;
     if (k == 1) return once(best_of(row, cluster));
 
-    Fractions fractions(settings, draw);
+    Fractions fractions(settings.seed, draw);
     Rank limit = 0;
     if (k != 0) {
         TopK top_k(row, k, cluster, shared.top_k, paths);
         if (top_k.top() == -INFINITY) return once(none);
         if (k <= MAX_SHORTLIST) {
-            const bool holds_tokens = Cluster::block() == 0 && warp::index() * Shortlist::PER_WARP < k;
+            const bool holds_tokens =
+                Cluster::block() == 0 && warp::index() * Shortlist::PER_WARP < k;
             const Rank* ranks = gather(top_k, k, cluster, [&] {
                 if (holds_tokens) fractions.prepare();
             });
@@ -164,11 +93,14 @@ __device__ __forceinline__ bool is_taken(const int* slots, int slot) {
 
 // `slots`, `allowed` and `histories` may be empty.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-sample(In<uint8_t> logits, Layout layout, In<int> slots, In<uint32_t> allowed, Const<SlotSettings> settings,
-       Out<uint64_t> draw_counts, Out<uint32_t> histories, Out<uint64_t> paths, Out<int> draws) {
+    sample(In<uint8_t> logits, Layout layout, In<int> slots, In<uint32_t> allowed,
+           Const<SlotSettings> settings, Out<uint64_t> draw_counts, Out<uint32_t> histories,
+           Out<uint64_t> paths, Out<int> draws) {
     Shared& shared = ptx::dynamic_shared<Shared>();
     // A row's slot is most often its own number.
-    if (threadIdx.x == 0 && blockIdx.y < settings.size()) shared.settings = settings.data()[blockIdx.y];
+    if (threadIdx.x == 0 && blockIdx.y < settings.size()) {
+        shared.settings = settings.data()[blockIdx.y];
+    }
     const Slice slice(layout.width);
     Cluster cluster(shared.cluster);
     __syncthreads();
@@ -194,7 +126,9 @@ sample(In<uint8_t> logits, Layout layout, In<int> slots, In<uint32_t> allowed, C
     const Adjustment adjustment(
         &shared.settings,
         allowed.empty() ? nullptr : allowed.data(ready) + blockIdx.y * divide_up(width, 32),
-        shared.settings.has_history ? histories.data(ready) + slot * Adjustment::history_words(width) : nullptr,
+        shared.settings.has_history
+            ? histories.data(ready) + slot * Adjustment::history_words(width)
+            : nullptr,
         width);
     const uint64_t draw = draw_counts.data(ready)[slot];
     const Chooser choose{draw, cluster, shared, paths.data(ready)};
@@ -216,10 +150,12 @@ struct Detail {
 };
 
 // Scatters detail words into one slot's history.
-extern "C" __global__ void set_details(In<Detail> details, Out<uint32_t> history, unsigned vocabulary) {
+extern "C" __global__ void set_details(In<Detail> details, Out<uint32_t> history,
+                                       unsigned vocabulary) {
     const Ready ready = wait();
     const size_t i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= details.size()) return;
     const Detail detail = details.data(ready)[i];
-    Adjustment(nullptr, nullptr, history.data(ready), vocabulary).detail(detail.token) = detail.word;
+    Adjustment(nullptr, nullptr, history.data(ready), vocabulary).detail(detail.token) =
+        detail.word;
 }

@@ -41,13 +41,14 @@ __device__ __forceinline__ Start wait_for_row(In<int> lengths, Slice slice) {
 }
 
 template <typename Row>
-__device__ __forceinline__ void write_logprobs(const Row& row, int token, unsigned top, Cluster& cluster,
-                                               Shared& shared, Logprob* entries) {
+__device__ __forceinline__ void write_logprobs(const Row& row, int token, unsigned top,
+                                               Cluster& cluster, Shared& shared, Logprob* entries) {
     constexpr float LOG2_E = 1.44269504f;
     const WholeRow whole(row, LOG2_E, cluster, shared.whole_row, [] {});
     const float log_mass = logf(whole.mass());
     const auto entry = [&](int token, float logit) {
-        return Logprob{token, logit > -INFINITY ? fminf(logit - whole.top(), 0.0f) - log_mass : -INFINITY};
+        return Logprob{token,
+                       logit > -INFINITY ? fminf(logit - whole.top(), 0.0f) - log_mass : -INFINITY};
     };
     if (Cluster::is_first_thread()) {
         const bool is_token = unsigned(token) < row.length();
@@ -73,7 +74,7 @@ __device__ __forceinline__ void write_logprobs(const Row& row, int token, unsign
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-argmax(In<uint8_t> values, Layout layout, In<int> lengths, Out<int> indices) {
+    argmax(In<uint8_t> values, Layout layout, In<int> lengths, Out<int> indices) {
     const Slice at_full_width(layout.width);
     Cluster cluster(ptx::dynamic_shared<Cluster::Shared>());
     const Start start = wait_for_row(lengths, at_full_width);
@@ -88,8 +89,8 @@ argmax(In<uint8_t> values, Layout layout, In<int> lengths, Out<int> indices) {
 
 // `lengths`, `page_table` and `paths` may be empty. A page has 2^page_bits elements.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-top_k(In<uint8_t> scores, Layout layout, In<int> lengths, unsigned k, In<int> page_table,
-      unsigned pages_per_row, unsigned page_bits, Out<uint64_t> paths, Out<int> indices) {
+    top_k(In<uint8_t> scores, Layout layout, In<int> lengths, unsigned k, In<int> page_table,
+          unsigned pages_per_row, unsigned page_bits, Out<uint64_t> paths, Out<int> indices) {
     Shared& shared = ptx::dynamic_shared<Shared>();
     const Slice at_full_width(layout.width);
     Cluster cluster(shared.cluster);
@@ -101,12 +102,14 @@ top_k(In<uint8_t> scores, Layout layout, In<int> lengths, unsigned k, In<int> pa
     int* out = indices.data(ready) + size_t(blockIdx.y) * k;
     const auto mapped = [&](unsigned index) -> int {
         if (page_table.empty()) return index;
-        const int page = page_table.data(ready)[size_t(blockIdx.y) * pages_per_row + (index >> page_bits)];
+        const int page =
+            page_table.data(ready)[size_t(blockIdx.y) * pages_per_row + (index >> page_bits)];
         if (unsigned(page) > unsigned(INT32_MAX) >> page_bits) return -1;
         return page << page_bits | (index & ((1u << page_bits) - 1));
     };
     if (length <= k) {
-        for (unsigned i = Cluster::block() * THREADS + threadIdx.x; i < k; i += Cluster::size() * THREADS) {
+        for (unsigned i = Cluster::block() * THREADS + threadIdx.x; i < k;
+             i += Cluster::size() * THREADS) {
             out[i] = i < length ? mapped(i) : -1;
         }
         return;
@@ -119,13 +122,15 @@ top_k(In<uint8_t> scores, Layout layout, In<int> lengths, unsigned k, In<int> pa
 
 // For each row that has a token, writes that token's entry and then those of the `top` likeliest.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-logprobs(In<uint8_t> logits, Layout layout, In<int> slots, In<int> tokens, unsigned top, Out<Logprob> entries) {
+    logprobs(In<uint8_t> logits, Layout layout, In<int> slots, In<int> tokens, unsigned top,
+             Out<Logprob> entries) {
     Shared& shared = ptx::dynamic_shared<Shared>();
     Cluster cluster(shared.cluster);
     const Ready ready = wait();
     launch_dependents();
     if (!slots.empty() && slots.data(ready)[blockIdx.y] < 0) return;
 
-    write_logprobs(general_row(logits.data(ready), layout, Slice(layout.width)), tokens.data(ready)[blockIdx.y], top,
-                   cluster, shared, entries.data(ready) + size_t(blockIdx.y) * (top + 1));
+    write_logprobs(general_row(logits.data(ready), layout, Slice(layout.width)),
+                   tokens.data(ready)[blockIdx.y], top, cluster, shared,
+                   entries.data(ready) + size_t(blockIdx.y) * (top + 1));
 }

@@ -21,7 +21,7 @@ constexpr unsigned MAX_BIASES = 1024;
 // One slot's settings, as the host has checked and prepared them.
 struct SlotSettings {
     uint64_t seed;
-    float scale;  // log2(e) / temperature
+    float scale;     // log2(e) / temperature
     uint32_t top_k;  // 1 is greedy, and 0 is off
     float top_p;
     float min_p_gap;  // temperature * ln(min_p)
@@ -99,14 +99,17 @@ class Adjustment {
         unsigned count = mark - MARK_PROMPT;
         if (mark == MARK_DETAILED) {
             const uint32_t word = detail(token);
-            if (const unsigned bias = word >> DETAIL_BIAS_SHIFT) logit += __uint_as_float(history_[bias - 1]);
+            if (const unsigned bias = word >> DETAIL_BIAS_SHIFT) {
+                logit += __uint_as_float(history_[bias - 1]);
+            }
             if (!(word & (DETAIL_PROMPT | DETAIL_MAX_COUNT))) return logit;
             count = word & DETAIL_MAX_COUNT;
         }
         const float penalty = settings_->repetition_penalty;
         logit = logit < 0 ? __fmul_rn(logit, penalty) : __fdiv_rn(logit, penalty);
         if (count == 0) return logit;
-        return logit - __fmul_rn(settings_->frequency_penalty, float(count)) - settings_->presence_penalty;
+        return logit - __fmul_rn(settings_->frequency_penalty, float(count)) -
+               settings_->presence_penalty;
     }
 
     const SlotSettings* settings_;

@@ -11,9 +11,11 @@ static_assert(MAX_SHORTLIST * sizeof(Rank) <= INBOX_BYTES);
 
 // Sends the k to the cluster's first block, in index order. No exchange may follow.
 template <typename Row, typename Meanwhile>
-__device__ __forceinline__ const Rank* gather(TopK<Row>& top_k, unsigned k, Cluster& cluster, Meanwhile meanwhile) {
+__device__ __forceinline__ const Rank* gather(TopK<Row>& top_k, unsigned k, Cluster& cluster,
+                                              Meanwhile meanwhile) {
     return cluster.exchange<Rank>(Cluster::block() == 0 ? k : 0, [&](auto send) {
-        top_k.for_each([&](unsigned at, Key key, unsigned index) { send(0, at, rank_of(key, index)); });
+        top_k.for_each(
+            [&](unsigned at, Key key, unsigned index) { send(0, at, rank_of(key, index)); });
         meanwhile();
     });
 }
@@ -44,7 +46,9 @@ class Shortlist {
 
     __device__ __forceinline__ void keep_from(const Rank (&limits)[1], float (&masses)[1]) {
 #pragma unroll
-        for (unsigned i = 0; i < PER_THREAD; ++i) weights_[i] = ranks_[i] >= limits[0] ? weights_[i] : 0;
+        for (unsigned i = 0; i < PER_THREAD; ++i) {
+            weights_[i] = ranks_[i] >= limits[0] ? weights_[i] : 0;
+        }
         add_up();
         masses[0] = mass_;
     }
@@ -59,7 +63,9 @@ class Shortlist {
             const Item token = pick_item(weights_, part.fraction);
             at = warp::from_lane(token.lane, PER_THREAD * threadIdx.x + token.index);
         }
-        proposals[0] = all_[warps_ > 1 ? warp::from_lane(part.index, cluster_.from_each_warp(at, warps_)) : at];
+        proposals[0] =
+            all_[warps_ > 1 ? warp::from_lane(part.index, cluster_.from_each_warp(at, warps_))
+                            : at];
     }
 
   private:

@@ -23,7 +23,8 @@ struct WholeRowShared {
     Summary tiles[MAX_WIDTH / TILE];
 };
 
-// Which proposal this warp finds, if it is below their number. The last warps have least else to do.
+// Which proposal this warp finds, if it is below their number. The last warps have least else to
+// do.
 __device__ __forceinline__ unsigned proposer() { return WARPS - 1 - warp::index(); }
 
 // Every thread of the cluster makes the same calls, except to `find`.
@@ -34,13 +35,15 @@ class WholeRow {
 
     // Reads the row, and keeps every token. `meanwhile` runs while the blocks wait for each other.
     template <typename Meanwhile>
-    __device__ __forceinline__ WholeRow(const Row& row, float scale, Cluster& cluster, WholeRowShared& shared,
-                                        Meanwhile meanwhile)
+    __device__ __forceinline__ WholeRow(const Row& row, float scale, Cluster& cluster,
+                                        WholeRowShared& shared, Meanwhile meanwhile)
         : row_(row), cluster_(cluster), shared_(shared), scale_(scale) {
         row.sweep([&](unsigned tile, const Pack& pack) {
             const float top = warp::max(pack.max());
             const float mass = tile_mass(weigh(pack, top));
-            if (warp::lane() == 0) shared.tiles[tile].masses[LAST] = mass, shared.tiles[tile].top = top;
+            if (warp::lane() == 0) {
+                shared.tiles[tile].masses[LAST] = mass, shared.tiles[tile].top = top;
+            }
         });
         const Summary stripe = share_stripes<LAST>(meanwhile);
         top_ = warp::max(stripe.top);
@@ -55,7 +58,8 @@ class WholeRow {
 
     // Weighs the tokens that reach each of the rising `limits`, and drops those below the last. It
     // reads only the tiles that reach the first.
-    __device__ __forceinline__ void keep_from(const Rank (&limits)[PROPOSALS], float (&masses)[PROPOSALS]) {
+    __device__ __forceinline__ void keep_from(const Rank (&limits)[PROPOSALS],
+                                              float (&masses)[PROPOSALS]) {
         limit_ = limits[LAST];
         const auto reaches = [&](float top, unsigned j) { return top >= value_in(limits[j]); };
         const auto wanted = [&](unsigned tile) { return reaches(shared_.tiles[tile].top, 0); };
@@ -90,27 +94,30 @@ class WholeRow {
         const Part stripe = pick_lane<STRIPES>(stripe_weight_, fraction);
         const unsigned own_stripe = stripe.index - Cluster::block() * Slice::stripes();
         if (own_stripe >= Slice::stripes()) return 0;
-        const Part tile = find_tile(own_stripe, warp::from_lane(stripe.index, stripe_top_), stripe.fraction);
+        const Part tile =
+            find_tile(own_stripe, warp::from_lane(stripe.index, stripe_top_), stripe.fraction);
 
         const unsigned index = row_.slice().pack_in(tile.index);
         const Pack pack = row_.load(index);
         Pack weights = weigh(pack, shared_.tiles[tile.index].top);
         if (LIMITED) drop_below(limit_, index, pack, weights);
         const Item token = pick_item(weights.values, tile.fraction);
-        return warp::from_lane(token.lane, rank_of(key_of(pack.get(token.index)), index * PACK + token.index));
+        return warp::from_lane(token.lane,
+                               rank_of(key_of(pack.get(token.index)), index * PACK + token.index));
     }
 
     // Gives every thread the kept token at each `fraction(j)`.
     template <typename Fraction>
     __device__ __forceinline__ void propose(Fraction fraction, Rank (&proposals)[PROPOSALS]) {
         const unsigned j = proposer();
-        const Rank* inbox = cluster_.template exchange<Rank>(PROPOSALS * Cluster::size(), [&](auto send) {
-            if (j >= PROPOSALS) return;
-            const Rank token = find<true>(fraction(j));
-            // The other blocks must be heard from too, and write past the proposals.
-            const unsigned place = token ? j : (1 + Cluster::block()) * PROPOSALS + j;
-            if (warp::lane() < Cluster::size()) send(warp::lane(), place, token);
-        });
+        const Rank* inbox =
+            cluster_.template exchange<Rank>(PROPOSALS * Cluster::size(), [&](auto send) {
+                if (j >= PROPOSALS) return;
+                const Rank token = find<true>(fraction(j));
+                // The other blocks must be heard from too, and write past the proposals.
+                const unsigned place = token ? j : (1 + Cluster::block()) * PROPOSALS + j;
+                if (warp::lane() < Cluster::size()) send(warp::lane(), place, token);
+            });
 #pragma unroll
         for (unsigned i = 0; i < PROPOSALS; ++i) proposals[i] = inbox[i];
     }
@@ -130,11 +137,14 @@ class WholeRow {
     }
 
     // Zeroes the weights of the tokens that rank below `limit`.
-    __device__ __forceinline__ static void drop_below(Rank limit, unsigned index, const Pack& logits, Pack& weights) {
+    __device__ __forceinline__ static void drop_below(Rank limit, unsigned index,
+                                                      const Pack& logits, Pack& weights) {
         const unsigned last_tie = index_in(limit);
         const float least = value_of(key_in(limit) + (index > last_tie / PACK));
 #pragma unroll
-        for (unsigned i = 0; i < PACK; ++i) weights.values[i] = logits.values[i] >= least ? weights.values[i] : 0;
+        for (unsigned i = 0; i < PACK; ++i) {
+            weights.values[i] = logits.values[i] >= least ? weights.values[i] : 0;
+        }
         if (__builtin_expect(index == last_tie / PACK, false)) {
 #pragma unroll
             for (unsigned i = 1; i < PACK; ++i) {
@@ -160,12 +170,16 @@ class WholeRow {
     }
 
     // A tile below a limit was not weighed under it.
-    __device__ __forceinline__ float tile_weight(const Summary& tile, unsigned j, float stripe_top) const {
+    __device__ __forceinline__ float tile_weight(const Summary& tile, unsigned j,
+                                                 float stripe_top) const {
         return tile.top >= least_[j] ? tile.masses[j] * weight_of(tile.top, stripe_top, scale_) : 0;
     }
 
-    __device__ __forceinline__ Part find_tile(unsigned stripe, float stripe_top, double fraction) const {
-        const auto weight_at = [&](unsigned tile) { return tile_weight(shared_.tiles[tile], LAST, stripe_top); };
+    __device__ __forceinline__ Part find_tile(unsigned stripe, float stripe_top,
+                                              double fraction) const {
+        const auto weight_at = [&](unsigned tile) {
+            return tile_weight(shared_.tiles[tile], LAST, stripe_top);
+        };
         const Run run = run_in(stripe);
         float weight = run.first < run.end ? weight_at(run.first) : 0;
         double end = weight, sum = weight;
@@ -195,12 +209,17 @@ class WholeRow {
 #pragma unroll 1
                 for (unsigned tile = run.first; tile < run.end; ++tile) {
 #pragma unroll
-                    for (unsigned j = FIRST; j < PROPOSALS; ++j) sum.masses[j] += tile_weight(shared_.tiles[tile], j, sum.top);
+                    for (unsigned j = FIRST; j < PROPOSALS; ++j) {
+                        sum.masses[j] += tile_weight(shared_.tiles[tile], j, sum.top);
+                    }
                 }
 #pragma unroll
-                for (unsigned j = FIRST; j < PROPOSALS; ++j) sum.masses[j] = warp::sum(sum.masses[j]);
+                for (unsigned j = FIRST; j < PROPOSALS; ++j) {
+                    sum.masses[j] = warp::sum(sum.masses[j]);
+                }
                 const auto bits = [](float x) { return __float_as_uint(x); };
-                const uint4 words{bits(sum.masses[0]), bits(sum.masses[1]), bits(sum.masses[2]), bits(sum.top)};
+                const uint4 words{bits(sum.masses[0]), bits(sum.masses[1]), bits(sum.masses[2]),
+                                  bits(sum.top)};
                 if (warp::lane() < Cluster::size()) send(warp::lane(), stripe, words);
             }
             meanwhile();
@@ -213,7 +232,9 @@ class WholeRow {
     __device__ __forceinline__ float top_of(Run run) const {
         float top = -INFINITY;
 #pragma unroll 1
-        for (unsigned tile = run.first; tile < run.end; ++tile) top = fmaxf(top, shared_.tiles[tile].top);
+        for (unsigned tile = run.first; tile < run.end; ++tile) {
+            top = fmaxf(top, shared_.tiles[tile].top);
+        }
         return warp::max(top);
     }
 

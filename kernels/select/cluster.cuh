@@ -40,7 +40,9 @@ class Cluster {
         T* inbox = reinterpret_cast<T*>(shared_.inboxes[exchanges_ % 2]);
         uint64_t* barrier = &shared_.barriers[exchanges_ % 2];
         __syncthreads();
-        if (size() > 1 && threadIdx.x == THREADS - 1) ptx::expect_bytes(barrier, incoming * sizeof(T));
+        if (size() > 1 && threadIdx.x == THREADS - 1) {
+            ptx::expect_bytes(barrier, incoming * sizeof(T));
+        }
         write([&](unsigned block, unsigned i, T item) {
             if (size() > 1) {
                 ptx::store_in(block, inbox + i, item, barrier);
@@ -72,9 +74,10 @@ class Cluster {
         return warp::max(blocks[lane & (size() - 1)]);
     }
 
-    // Synchronises the block's first `warps`, or all of it. Lane i gets the value of warp i % WARPS,
-    // or 0 if that is not one of them.
-    __device__ __forceinline__ unsigned from_each_warp(unsigned value_in_last_lane, unsigned warps = WARPS) {
+    // Synchronises the block's first `warps`, or all of it. Lane i gets the value of warp i %
+    // WARPS, or 0 if that is not one of them.
+    __device__ __forceinline__ unsigned from_each_warp(unsigned value_in_last_lane,
+                                                       unsigned warps = WARPS) {
         unsigned* values = shared_.warp_sums[block_steps_++ % 2];
         if (warp::lane() == LANES - 1) values[warp::index()] = value_in_last_lane;
         if (warps == WARPS) {

@@ -15,28 +15,34 @@ class Maxima {
     __device__ __forceinline__ Key most() const { return key_of(greatest_.max()); }
 
     // A key that this warp's share of `k` reach, and not many more.
-    __device__ __forceinline__ Key reached_in_warp(unsigned k, unsigned warps, unsigned idle_bits) const {
+    __device__ __forceinline__ Key reached_in_warp(unsigned k, unsigned warps,
+                                                   unsigned idle_bits) const {
         const Key own = most();
         Key high = warp::max(own);
         if (k <= 4 * warps) {
             // Lanes that tie drop out together, which can only lower the result.
-            while (__popc(warp::ballot(own >= high)) * warps < k) high = warp::max(own < high ? own : 0u);
+            while (__popc(warp::ballot(own >= high)) * warps < k) {
+                high = warp::max(own < high ? own : 0u);
+            }
             return high;
         }
         if (k > TILE * warps) return LOWEST_KEY;
         const Key low = warp::min(k <= LANES * warps ? own : least());
         const auto sum = [&](unsigned n) { return warp::sum(n) * warps; };
-        return bisect(k, warps + k / 8, low, high, idle_bits, sum, [](Key key) { return warp::min(key); });
+        return bisect(k, warps + k / 8, low, high, idle_bits, sum,
+                      [](Key key) { return warp::min(key); });
     }
 
     // A key that `k` of the block's reach, and not many more; or else `low`.
-    __device__ __forceinline__ Key reached_in_block(unsigned k, Key low, Key high, unsigned idle_bits,
-                                                    Cluster& cluster) const {
-        const auto sum = [&](unsigned n) { 
+    __device__ __forceinline__ Key reached_in_block(unsigned k, Key low, Key high,
+                                                    unsigned idle_bits, Cluster& cluster) const {
+        const auto sum = [&](unsigned n) {
             const unsigned of_warp = cluster.from_each_warp(warp::sum(n));
             return warp::sum(warp::lane() < WARPS ? of_warp : 0u);
         };
-        const auto least_of_all = [&](Key key) { return warp::min(cluster.from_each_warp(warp::min(key))); };
+        const auto least_of_all = [&](Key key) {
+            return warp::min(cluster.from_each_warp(warp::min(key)));
+        };
         return bisect(k, k / 8, low, high, idle_bits, sum, least_of_all);
     }
 
@@ -45,20 +51,24 @@ class Maxima {
     __device__ __forceinline__ Key least(Key floor = LOWEST_KEY) const {
         float least = INFINITY;
 #pragma unroll
-        for (float value : greatest_.values) least = value >= value_of(floor) ? fminf(least, value) : least;
+        for (float value : greatest_.values) {
+            least = value >= value_of(floor) ? fminf(least, value) : least;
+        }
         return key_of(least);
     }
 
     template <typename Sum, typename Min>
-    __device__ __forceinline__ Key bisect(unsigned k, unsigned slack, Key low, Key high, unsigned idle_bits,
-                                          Sum sum, Min least_of_all) const {
+    __device__ __forceinline__ Key bisect(unsigned k, unsigned slack, Key low, Key high,
+                                          unsigned idle_bits, Sum sum, Min least_of_all) const {
         low >>= idle_bits, high >>= idle_bits;
 #pragma unroll 1
         for (unsigned step = 0; low < high; ++step) {
             unsigned middle = high - (high - low) / 2;
             // A run of ties never lands within the slack. So after a while, step onto the next
             // value and then just past it.
-            if (step > 5 && step % 6 == 0) middle = min(max(least_of_all(least(low << idle_bits)) >> idle_bits, low + 1), high);
+            if (step > 5 && step % 6 == 0)
+                middle =
+                    min(max(least_of_all(least(low << idle_bits)) >> idle_bits, low + 1), high);
             if (step > 5 && step % 6 == 1) middle = low + 1;
             const float value = value_of(middle << idle_bits);
             Pack reaches;

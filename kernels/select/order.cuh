@@ -27,7 +27,9 @@ __device__ __forceinline__ float value_of(Key key) {
 // An element's place in its row: the greater rank is ahead. 0 stands for no element.
 using Rank = uint64_t;
 
-__device__ __forceinline__ Rank rank_of(Key key, unsigned index) { return Rank(key) << 32 | ~index; }
+__device__ __forceinline__ Rank rank_of(Key key, unsigned index) {
+    return Rank(key) << 32 | ~index;
+}
 __device__ __forceinline__ Key key_in(Rank rank) { return Key(rank >> 32); }
 __device__ __forceinline__ unsigned index_in(Rank rank) { return ~unsigned(rank); }
 __device__ __forceinline__ float value_in(Rank rank) { return value_of(key_in(rank)); }

@@ -47,7 +47,8 @@ struct Floats {
 
     __device__ __forceinline__ Pack unpack(unsigned) const {
         const auto f = [](uint32_t bits) { return __uint_as_float(bits); };
-        return {{f(low.x), f(low.y), f(low.z), f(low.w), f(high.x), f(high.y), f(high.z), f(high.w)}};
+        return {
+            {f(low.x), f(low.y), f(low.z), f(low.w), f(high.x), f(high.y), f(high.z), f(high.w)}};
     }
 };
 
@@ -61,7 +62,8 @@ struct Halves {
         if (format == FORMAT_BF16) {
 #pragma unroll
             for (unsigned i = 0; i < PACK; ++i) {
-                pack.values[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+                pack.values[i] =
+                    __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
             }
         } else {
 #pragma unroll

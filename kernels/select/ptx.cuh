@@ -22,9 +22,11 @@ __device__ __forceinline__ void settle(unsigned& value) { asm volatile("" : "+r"
 
 // Adds the value of the lane `step` below, if there is one. The shuffle itself says whether.
 __device__ __forceinline__ unsigned add_lane_below(unsigned value, unsigned step) {
-    asm volatile("{ .reg .pred p; .reg .u32 below; shfl.sync.up.b32 below|p, %0, %1, 0, -1;"
-                 "  @p add.u32 %0, %0, below; }"
-                 : "+r"(value) : "r"(step));
+    asm volatile(
+        "{ .reg .pred p; .reg .u32 below; shfl.sync.up.b32 below|p, %0, %1, 0, -1;"
+        "  @p add.u32 %0, %0, below; }"
+        : "+r"(value)
+        : "r"(step));
     return value;
 }
 
@@ -62,34 +64,39 @@ __device__ __forceinline__ void cluster_wait() {
 }
 
 __device__ __forceinline__ void expect_bytes(uint64_t* barrier, unsigned bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 :: "r"(address(barrier)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address(barrier)),
+                 "r"(bytes)
+                 : "memory");
 }
 
 __device__ __forceinline__ void wait_for_phase(uint64_t* barrier, unsigned parity) {
     unsigned done;
     do {
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-                     "  selp.u32 %0, 1, 0, p; }"
-                     : "=r"(done) : "r"(address(barrier)), "r"(parity) : "memory");
+        asm volatile(
+            "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+            "  selp.u32 %0, 1, 0, p; }"
+            : "=r"(done)
+            : "r"(address(barrier)), "r"(parity)
+            : "memory");
     } while (!done);
 }
 
 // Stores to `block`'s copy of `place`, and counts the bytes on its copy of `barrier`.
 __device__ __forceinline__ void store_in(unsigned block, uint64_t* place, uint64_t value,
                                          uint64_t* barrier) {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
-                 :: "r"(address_in(block, place)), "l"(value), "r"(address_in(block, barrier))
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+                     address_in(block, place)),
+                 "l"(value), "r"(address_in(block, barrier))
                  : "memory");
 }
 
 __device__ __forceinline__ void store_in(unsigned block, uint4* place, uint4 value,
                                          uint64_t* barrier) {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-                 " [%0], {%1, %2, %3, %4}, [%5];"
-                 :: "r"(address_in(block, place)), "r"(value.x), "r"(value.y), "r"(value.z),
-                    "r"(value.w), "r"(address_in(block, barrier))
-                 : "memory");
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+        " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in(block, place)),
+        "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(address_in(block, barrier))
+        : "memory");
 }
 
 #else

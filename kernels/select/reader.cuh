@@ -21,7 +21,9 @@ struct PlainReader {
         return reinterpret_cast<const Stored*>(data)[pack];
     }
 
-    __device__ __forceinline__ Pack decode(unsigned, const Fetched& fetched) const { return fetched.unpack(format); }
+    __device__ __forceinline__ Pack decode(unsigned, const Fetched& fetched) const {
+        return fetched.unpack(format);
+    }
 };
 
 // The adjustment that changes nothing. The sampler's applies masks and penalties.
@@ -47,13 +49,16 @@ struct GeneralReader {
     unsigned aligned_packs;  // those that vector loads can read
     Adjustment adjustment;
 
-    __device__ bool keeps_low_bits_zero() const { return format != FORMAT_F32 && !adjustment.changes_values(); }
+    __device__ bool keeps_low_bits_zero() const {
+        return format != FORMAT_F32 && !adjustment.changes_values();
+    }
 
     __device__ __forceinline__ Fetched fetch(unsigned pack, unsigned length) const {
         Fetched fetched{{}, adjustment.fetch(pack)};
         if (pack >= aligned_packs) {
             const unsigned count = length - pack * PACK;
-            fetched.words = format == FORMAT_F32 ? one_by_one<uint32_t>(pack, count) : one_by_one<uint16_t>(pack, count);
+            fetched.words = format == FORMAT_F32 ? one_by_one<uint32_t>(pack, count)
+                                                 : one_by_one<uint16_t>(pack, count);
         } else if (format == FORMAT_F32) {
             fetched.words = reinterpret_cast<const Floats*>(data)[pack];
         } else {

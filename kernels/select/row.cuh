@@ -38,7 +38,9 @@ struct Slice {
     __device__ unsigned packs() const { return tiles * LANES; }
 
     // How many tiles of a block's slice the row fills: none, for a block past the cluster.
-    __device__ unsigned whole_tiles_of(unsigned block) const { return share_of(length / TILE, block); }
+    __device__ unsigned whole_tiles_of(unsigned block) const {
+        return share_of(length / TILE, block);
+    }
 
     // This lane's pack in a tile. Tiles count from the slice's start, and packs from the row's.
     __device__ unsigned pack_in(unsigned tile) const { return own_pack + tile * LANES; }
@@ -66,7 +68,9 @@ class Row {
         return reader_.format == FORMAT_BF16 ? 16 : 13;
     }
 
-    __device__ __forceinline__ Fetched fetch(unsigned index) const { return reader_.fetch(within(index), length()); }
+    __device__ __forceinline__ Fetched fetch(unsigned index) const {
+        return reader_.fetch(within(index), length());
+    }
 
     // The pack may hold NaN. What lies past the row's end reads as -inf.
     __device__ __forceinline__ Pack decode(unsigned index, const Fetched& fetched) const {
@@ -80,16 +84,21 @@ class Row {
         return pack;
     }
 
-    __device__ __forceinline__ Pack load(unsigned index) const { return decode(index, fetch(index)); }
+    __device__ __forceinline__ Pack load(unsigned index) const {
+        return decode(index, fetch(index));
+    }
 
-    // Calls `visit(tile, pack)` on whole warps, for each tile of the slice. Warps take them in turn.
+    // Calls `visit(tile, pack)` on whole warps, for each tile of the slice. Warps take them in
+    // turn.
     template <typename Visit>
     __device__ __forceinline__ void sweep(Visit visit) const {
         const auto all = [](unsigned) { return true; };
         unsigned tile = slice_.own_tile;
         if constexpr (Reader::IS_PLAIN) {
 #pragma unroll 1
-            for (; tile + (DEPTH - 1) * WARPS < slice_.whole_tiles; tile += DEPTH * WARPS) stream<DEPTH>(tile, visit);
+            for (; tile + (DEPTH - 1) * WARPS < slice_.whole_tiles; tile += DEPTH * WARPS) {
+                stream<DEPTH>(tile, visit);
+            }
             static_assert(DEPTH == 4);
             if (tile + 2 * WARPS < slice_.whole_tiles) {
                 stream<3>(tile, visit), tile += 3 * WARPS;
@@ -117,7 +126,9 @@ class Row {
 #pragma unroll
         for (unsigned j = 0; j < N; ++j) fetched[j] = own[j * WARPS * LANES];
 #pragma unroll
-        for (unsigned j = 0; j < N; ++j) visit(first + j * WARPS, fetched[j].unpack(reader_.format));
+        for (unsigned j = 0; j < N; ++j) {
+            visit(first + j * WARPS, fetched[j].unpack(reader_.format));
+        }
     }
 
     template <unsigned N, typename Wanted, typename Visit>
@@ -154,7 +165,8 @@ __device__ __forceinline__ bool is_aligned(const uint8_t* data) {
 
 // This block's row, whatever its kind.
 template <typename Adjustment = Unadjusted>
-__device__ __forceinline__ auto general_row(const uint8_t* rows, Layout layout, Slice slice, Adjustment adjustment = {}) {
+__device__ __forceinline__ auto general_row(const uint8_t* rows, Layout layout, Slice slice,
+                                            Adjustment adjustment = {}) {
     const uint8_t* data = own_row(rows, layout);
     const unsigned aligned_packs = is_aligned(data) ? slice.length / PACK : 0;
     return Row(GeneralReader<Adjustment>{data, layout.format, aligned_packs, adjustment}, slice);
@@ -168,7 +180,9 @@ __device__ __forceinline__ auto with_row(const uint8_t* rows, Layout layout, Sli
     if (!is_aligned(data) || layout.width % PACK != 0 || adjustment.is_active()) {
         return use(general_row(rows, layout, slice, adjustment));
     }
-    if (layout.format != FORMAT_F32) return use(Row(PlainReader<Halves>{data, layout.format}, slice));
+    if (layout.format != FORMAT_F32) {
+        return use(Row(PlainReader<Halves>{data, layout.format}, slice));
+    }
     return use(Row(PlainReader<Floats>{data, layout.format}, slice));
 }
 
@@ -185,7 +199,8 @@ __device__ __forceinline__ Rank best_of(const Row& row, Cluster& cluster) {
     unsigned first = PACK - 1;
 #pragma unroll
     for (int i = PACK - 2; i >= 0; --i) first = best_pack.values[i] == best ? i : first;
-    return cluster.max(rank_of(key_of(best), best == -INFINITY ? 0 : row.slice().pack_in(best_tile) * PACK + first));
+    return cluster.max(rank_of(
+        key_of(best), best == -INFINITY ? 0 : row.slice().pack_in(best_tile) * PACK + first));
 }
 
 }  // namespace cuda_replay

@@ -4,21 +4,17 @@
 //    memory, and of the elements that fall to each of a thread's registers. If each of w warps has
 //    k / w register maxima that reach some key, then k elements reach it. That key is the floor.
 // 2. List. Only spans that reach the floor are read again. Their elements that reach it are listed
-//    in index order, so ties need no sorting, and ties past the k-th are dropped.
+//    in index order, so ties need no sorting.
 // 3. Narrow. Histograms of the lists, summed over the cluster, close in on the k-th key. A block
 //    whose list overflowed counts its whole slice instead, which is slower and as exact.
 #pragma once
 
 #include "compaction.cuh"
 #include "maxima.cuh"
+#include "paths.cuh"
 #include "row.cuh"
 
 namespace cuda_replay {
-
-// Counters of the blocks that took a rarer path.
-constexpr unsigned PATH_RAISED_FLOOR = 0;
-constexpr unsigned PATH_OVERFLOWED = 1;
-constexpr unsigned SELECT_PATHS = 2;
 
 template <unsigned N>
 struct Constant {
@@ -38,8 +34,8 @@ template <typename Row>
 class TopK {
   public:
     // Finds the cut. `k` is from 1 to the row's length, and `paths` may be null.
-    __device__ __forceinline__ TopK(const Row& row, unsigned k, Cluster& cluster, TopKShared& shared,
-                                    uint64_t* paths)
+    __device__ __forceinline__ TopK(const Row& row, unsigned k, Cluster& cluster,
+                                    TopKShared& shared, uint64_t* paths)
         : row_(row), cluster_(cluster), shared_(shared), k_(k) {
         if (threadIdx.x < BINS) shared.histograms[0][threadIdx.x] = 0;
         Maxima maxima = survey();
@@ -47,20 +43,23 @@ class TopK {
         // Only warps with a whole tile have a say.
         const unsigned warps = warp::sum(min(row.slice().whole_tiles_of(warp::lane()), WARPS));
         const bool has_say = row.slice().own_tile < row.slice().whole_tiles;
-        const Key bound = has_say ? maxima.reached_in_warp(k, warps, row.idle_key_bits()) : LOWEST_KEY;
-        const uint4 extremes = cluster.max(uint4{has_say || !warps ? ~bound : 0, bound, maxima.most(), 0});
+        const Key bound =
+            has_say ? maxima.reached_in_warp(k, warps, row.idle_key_bits()) : LOWEST_KEY;
+        const uint4 extremes =
+            cluster.max(uint4{has_say || !warps ? ~bound : 0, bound, maxima.most(), 0});
         const Key floor = ~extremes.x;
         top_ = extremes.z;
 
-        // Where that is too many, drop the ties past the k-th, and try this slice's own k-th.
+        // If too much of this slice reaches the floor, its own k-th is a better one, and the ties
+        // past the k-th can go.
         Cut rough{floor, floor == LOWEST_KEY || floor == top_ ? k : ALL_TIES};
         for (bool is_raised = false; k <= MAX_CANDIDATES; is_raised = true) {
             list(rough, is_raised ? ALL_SPANS : max(2 * THREADS, k + k * 3 / 4));
             if (is_raised || !overflowed()) break;
             rough = {maxima.reached_in_block(k, floor, top_, row.idle_key_bits(), cluster), k};
-            count(paths, PATH_RAISED_FLOOR);
+            if (threadIdx.x == 0) count(paths, PATH_RAISED_FLOOR);
         }
-        if (overflowed()) count(paths, PATH_OVERFLOWED);
+        if (overflowed() && threadIdx.x == 0) count(paths, PATH_OVERFLOWED);
         __syncthreads();
         narrow(floor, extremes.y);
     }
@@ -68,22 +67,27 @@ class TopK {
     // The row's greatest value.
     __device__ float top() const { return value_of(top_); }
 
-    // Calls `emit(position, key, index)` once in the cluster for each of the k, positioned by index.
+    // Calls `emit(position, key, index)` once in the cluster for each of the k, positioned by
+    // index.
     template <typename Emit>
     __device__ __forceinline__ void for_each(Emit emit) {
         if (overflowed()) {
-            open<1>(find_spans(cut_), cut_, [&](unsigned at, unsigned taken, const Pack& pack, unsigned first) {
-                while (taken) {
-                    const unsigned i = pop_lowest_bit(taken);
-                    emit(taken_before_ + at++, key_of(nan_as_lowest(pack.get(i))), first + i);
-                }
-            });
+            open<1>(find_spans(cut_), cut_,
+                    [&](unsigned at, unsigned taken, const Pack& pack, unsigned first) {
+                        while (taken && taken_before_ + at < k_) {
+                            const unsigned i = pop_lowest_bit(taken);
+                            emit(taken_before_ + at++, key_of(nan_as_lowest(pack.get(i))),
+                                 first + i);
+                        }
+                    });
             return;
         }
         const unsigned each = divide_up(listed_, THREADS), first = threadIdx.x * each;
         Compaction compaction(cut_);
 #pragma unroll 1
-        for (unsigned i = first; i < min(first + each, listed_); ++i) compaction.offer(i - first, {shared_.values[i]});
+        for (unsigned i = first; i < min(first + each, listed_); ++i) {
+            compaction.offer(i - first, {shared_.values[i]});
+        }
         for (auto [items, at] = compaction.take(cluster_); items; ++at) {
             const unsigned i = first + pop_lowest_bit(items);
             emit(taken_before_ + at, listed_key(i), shared_.indices[i]);
@@ -95,10 +99,6 @@ class TopK {
 
     __device__ bool overflowed() const { return listed_ > MAX_CANDIDATES; }
 
-    __device__ static void count(uint64_t* paths, unsigned path) {
-        if (paths && threadIdx.x == 0) atomicAdd(reinterpret_cast<unsigned long long*>(paths + path), 1);
-    }
-
     __device__ Key listed_key(unsigned i) const { return key_of(nan_as_lowest(shared_.values[i])); }
 
     // A span is 2^this packs.
@@ -107,7 +107,9 @@ class TopK {
     }
 
     // Padded, so that threads can read a run each without bank conflicts.
-    __device__ float* span_maximum(unsigned span) const { return &shared_.span_maxima[span + span / 32 * 4]; }
+    __device__ float* span_maximum(unsigned span) const {
+        return &shared_.span_maxima[span + span / 32 * 4];
+    }
 
     // Fills in both kinds of maxima.
     __device__ __forceinline__ Maxima survey() {
@@ -120,7 +122,9 @@ class TopK {
         for (float& value : greatest.values) value = -INFINITY;
         row_.sweep([&](unsigned, const Pack& pack) {
 #pragma unroll
-            for (unsigned i = 0; i < PACK; ++i) greatest.values[i] = fmaxf(greatest.values[i], pack.values[i]);
+            for (unsigned i = 0; i < PACK; ++i) {
+                greatest.values[i] = fmaxf(greatest.values[i], pack.values[i]);
+            }
             float top = pack.max();
             if (bits > 0) {
                 top = fmaxf(top, __shfl_xor_sync(warp::ALL_LANES, top, 1));
@@ -163,10 +167,12 @@ class TopK {
         const unsigned bits = span_bits();
         const unsigned count = spans == ALL_SPANS ? row_.slice().packs() : spans << bits;
         const auto pack_at = [&](unsigned i) {
-            return spans == ALL_SPANS ? i : (shared_.open_spans[i >> bits] << bits) + i % (1u << bits);
+            return spans == ALL_SPANS ? i
+                                      : (shared_.open_spans[i >> bits] << bits) + i % (1u << bits);
         };
         Compaction compaction(cut);
-        // A step of `M` packs a thread. Threads past the end read the last again, and offer nothing.
+        // A step of `M` packs a thread. Threads past the end read the last again, and offer
+        // nothing.
         const auto step = [&](auto packs_per_thread, unsigned done) {
             constexpr unsigned M = decltype(packs_per_thread)::VALUE;
             const unsigned first = done + threadIdx.x * M;
@@ -206,65 +212,91 @@ class TopK {
     __device__ __forceinline__ void list(Cut cut, unsigned most_spans) {
         const unsigned spans = row_.slice().packs() <= THREADS ? ALL_SPANS : find_spans(cut);
         if (spans > most_spans && row_.slice().packs() > THREADS) return;
-        listed_ = open<3>(spans, cut, [&](unsigned at, unsigned taken, const Pack& pack, unsigned first) {
-            if (at + __popc(taken) > MAX_CANDIDATES) return;
+        listed_ =
+            open<3>(spans, cut, [&](unsigned at, unsigned taken, const Pack& pack, unsigned first) {
+                if (at + __popc(taken) > MAX_CANDIDATES) return;
 #pragma unroll
-            for (unsigned i = 0; i < PACK; ++i) {
-                if (taken >> i & 1) shared_.values[at] = pack.values[i], shared_.indices[at++] = first + i;
+                for (unsigned i = 0; i < PACK; ++i) {
+                    if (taken >> i & 1) {
+                        shared_.values[at] = pack.values[i], shared_.indices[at++] = first + i;
+                    }
+                }
+            });
+    }
+
+    // Counts this block's keys from `low` to `high` into bins of 2^shift. The last runs on to
+    // `high`.
+    __device__ __forceinline__ void tally(unsigned* histogram, Key low, Key high,
+                                          unsigned shift) const {
+        const auto add = [&](Key key) {
+            if (key >= low && key <= high) {
+                atomicAdd(&histogram[min((key - low) >> shift, BINS - 1)], 1);
             }
-        });
+        };
+        if (!overflowed()) {
+#pragma unroll 1
+            for (unsigned i = threadIdx.x; i < listed_; i += THREADS) add(listed_key(i));
+            return;
+        }
+        row_.template sweep_some<2>([](unsigned) { return true; },
+                                    [&](unsigned, const Pack& pack) {
+                                        if (key_of(pack.max()) < low) return;
+#pragma unroll
+                                        for (float value : pack.values) {
+                                            add(key_of(nan_as_lowest(value)));
+                                        }
+                                    });
+    }
+
+    // Tells every block how many of this one's keys reach each bin, given how many are above them
+    // all. Returns those counts, in a run of COUNTS_STRIDE for each block.
+    __device__ __forceinline__ const unsigned* share_counts(const unsigned* histogram,
+                                                            unsigned above) {
+        const uint4* inbox =
+            cluster_.template exchange<uint4>(Cluster::size() * LANES, [&](auto send) {
+                const unsigned receiver = row_.slice().own_tile;
+                if (receiver >= Cluster::size()) return;
+                const unsigned quad = LANES - 1 - warp::lane();
+                const uint4 n = reinterpret_cast<const uint4*>(histogram)[quad];
+                const unsigned x = above + warp::running_sum(n.x + n.y + n.z + n.w);
+                send(receiver, Cluster::block() * (COUNTS_STRIDE / 4) + quad,
+                     uint4{x, x - n.x, x - n.x - n.y, x - n.x - n.y - n.z});
+            });
+        return reinterpret_cast<const unsigned*>(inbox);
+    }
+
+    __device__ __forceinline__ unsigned last_bin_that_k_reach(const unsigned* counts) const {
+        unsigned total = 0;
+        if (threadIdx.x < BINS) {
+#pragma unroll
+            for (unsigned block = 0; block < MAX_CLUSTER; ++block) {
+                // Sizes are powers of two, so this is `block < size` with fewer distinct tests.
+                if (Cluster::size() >> bit_width(block)) {
+                    total += counts[block * COUNTS_STRIDE + threadIdx.x];
+                }
+            }
+        }
+        return max(__syncthreads_count(total >= k_), 1) - 1;
     }
 
     // Sets the cut. The k-th key is at least `low`, and likely at most `likely_high`.
     __device__ __forceinline__ void narrow(Key low, Key likely_high) {
-        constexpr unsigned STRIDE = BINS + 4;
         const unsigned lane = warp::lane(), idle = row_.idle_key_bits();
         Key high = top_;
         // In lane b, the keys of block b that are above `high`, and that reach `low`.
         unsigned above = 0, reaching = 0;
 #pragma unroll 1
         for (unsigned round = 0;; ++round) {
-            // The last bin runs on to `high`.
             const unsigned shift = max(bit_width((likely_high - low) / BINS), idle);
             unsigned* histogram = shared_.histograms[round % 2];
-            const auto tally = [&](Key key) {
-                if (key >= low && key <= high) atomicAdd(&histogram[min((key - low) >> shift, BINS - 1)], 1);
-            };
-            if (overflowed()) {
-                row_.template sweep_some<2>([](unsigned) { return true; }, [&](unsigned, const Pack& pack) {
-                    if (key_of(pack.max()) < low) return;
-#pragma unroll
-                    for (float value : pack.values) tally(key_of(nan_as_lowest(value)));
-                });
-            } else {
-#pragma unroll 1
-                for (unsigned i = threadIdx.x; i < listed_; i += THREADS) tally(listed_key(i));
-            }
+            tally(histogram, low, high, shift);
             if (threadIdx.x < BINS) shared_.histograms[~round % 2][threadIdx.x] = 0;
-
-            // Each block tells each how many of its keys reach each bin.
-            const uint4* inbox = cluster_.template exchange<uint4>(Cluster::size() * LANES, [&](auto send) {
-                if (row_.slice().own_tile >= Cluster::size()) return;
-                const unsigned quad = LANES - 1 - lane;
-                const uint4 n = reinterpret_cast<const uint4*>(histogram)[quad];
-                const unsigned x = warp::from_lane(Cluster::block(), above) + warp::running_sum(n.x + n.y + n.z + n.w);
-                const uint4 counts{x, x - n.x, x - n.x - n.y, x - n.x - n.y - n.z};
-                send(warp::index(), Cluster::block() * (STRIDE / 4) + quad, counts);
-            });
-            const unsigned* all_counts = reinterpret_cast<const unsigned*>(inbox);
-            unsigned total = 0;
-            if (threadIdx.x < BINS) {
-#pragma unroll
-                for (unsigned block = 0; block < MAX_CLUSTER; ++block) {
-                    // Sizes are powers of two, so this is `block < size` with fewer distinct tests.
-                    if (Cluster::size() >> bit_width(block)) total += all_counts[block * STRIDE + threadIdx.x];
-                }
-            }
-            const unsigned bin = max(__syncthreads_count(total >= k_), 1) - 1;
+            const unsigned* counts =
+                share_counts(histogram, warp::from_lane(Cluster::block(), above));
+            const unsigned bin = last_bin_that_k_reach(counts);
             if (lane < Cluster::size()) {
-                const unsigned* counts = all_counts + lane * STRIDE;
-                reaching = counts[bin];
-                if (bin + 1 < BINS) above = counts[bin + 1];
+                reaching = counts[lane * COUNTS_STRIDE + bin];
+                if (bin + 1 < BINS) above = counts[lane * COUNTS_STRIDE + bin + 1];
             }
             low += bin << shift;
             if (bin + 1 < BINS) high = low + min(high - low, (1u << shift) - 1);

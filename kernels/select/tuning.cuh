@@ -26,7 +26,8 @@ constexpr unsigned MAX_CANDIDATES = 4096;
 constexpr unsigned BINS = 4 * LANES;
 
 // What one exchange can deliver to a block: every block's histogram, padded against bank conflicts.
-constexpr unsigned INBOX_BYTES = MAX_CLUSTER * (BINS + 4) * 4;
+constexpr unsigned COUNTS_STRIDE = BINS + 4;
+constexpr unsigned INBOX_BYTES = MAX_CLUSTER * COUNTS_STRIDE * 4;
 
 // Dynamic shared memory, for kernels that only reduce and for those that select. The latter also
 // need TILE_SHARED_BYTES for each tile of a slice, up to MAX_SPANS packs.

@@ -134,7 +134,7 @@ impl Indexer {
         );
         require!(
             new.rotations.len() >= ROTATED_WIDTH as usize
-                && new.rotations.len() % ROTATED_WIDTH as usize == 0,
+                && new.rotations.len().is_multiple_of(ROTATED_WIDTH as usize),
             "rotations",
             "its {} elements are not whole positions of {ROTATED_WIDTH}",
             new.rotations.len()

@@ -197,7 +197,7 @@ impl Distribution {
             let ahead = self.places[proposal as usize]
                 .min(self.by_min_p)
                 .min(next_count);
-            let ends_round = (attempt + 1) % self.attempts_per_round == 0;
+            let ends_round = (attempt + 1).is_multiple_of(self.attempts_per_round);
             let count = if ends_round { ahead } else { count };
             self.attempt_gives(point, attempt + 1, [count, ahead], token)
         })

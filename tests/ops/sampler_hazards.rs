@@ -97,7 +97,8 @@ fn the_nucleus_goes_by_probability_when_likely_tokens_have_high_ids() -> Result<
 #[ignore = "needs a GPU"]
 fn nan_and_infinities_give_a_candidate_or_say_that_there_is_none() -> Result<()> {
     let (nan, inf) = (f32::NAN, f32::INFINITY);
-    let cases: [(f32, &[(usize, f32)], &[u32]); 6] = [
+    // Most logits, the others, and the tokens that may be drawn.
+    let cases: [(f32, &[_], &[u32]); 6] = [
         (nan, &[], &[]),
         (-inf, &[(5, nan), (6, -nan)], &[]),
         (nan, &[(9000, -1e30)], &[9000]),

@@ -59,7 +59,7 @@ pub fn assert_keeps<T: Float>(row: &mut OneRow<T>, settings: &Settings) -> Resul
     let edge = reference.kept().len();
     let far = reference.ranking.len().div_ceil(8);
     let is_probed = |place: usize| {
-        place < 200 || (place + 200 >= edge && place < edge + 16) || place % far == 0
+        place < 200 || (place + 200 >= edge && place < edge + 16) || place.is_multiple_of(far)
     };
     let places = (0..reference.ranking.len()).filter(|&place| is_probed(place));
     let probes: Vec<u32> = places.map(|place| reference.ranking[place]).collect();

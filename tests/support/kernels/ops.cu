@@ -31,9 +31,9 @@ static __device__ float noise(unsigned a, unsigned b) {
 
 // Stands in for a model, with a block to a sequence: adds a token, finds the slot of its key, and
 // makes up that key and a query.
-extern "C" __global__ void next_token(Out<int> lengths, Out<int> key_counts, Out<int> slots, In<int> pages,
-                                      int ratio, int page_size, Out<__nv_bfloat16> keys,
-                                      Out<__nv_bfloat16> heads) {
+extern "C" __global__ void next_token(Out<int> lengths, Out<int> key_counts, Out<int> slots,
+                                      In<int> pages, int ratio, int page_size,
+                                      Out<__nv_bfloat16> keys, Out<__nv_bfloat16> heads) {
     const Ready ready = wait();
     launch_dependents();
     const unsigned row = blockIdx.x;
@@ -52,5 +52,6 @@ extern "C" __global__ void next_token(Out<int> lengths, Out<int> key_counts, Out
     const int* own_pages = pages.data(ready) + row * (pages.size() / gridDim.x);
     lengths.data(ready)[row] = length;
     key_counts.data(ready)[row] = last + 1;
-    slots.data(ready)[row] = last < 0 ? -1 : own_pages[last / page_size] * page_size + last % page_size;
+    slots.data(ready)[row] =
+        last < 0 ? -1 : own_pages[last / page_size] * page_size + last % page_size;
 }
