@@ -47,6 +47,25 @@ fn an_allocating_pass_runs_in_a_device_loop() -> Outcome {
     Ok(())
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn threads_get_and_free_fixed_memory_at_once() -> Outcome {
+    let rig = Rig::new()?;
+    let decode = || -> Outcome {
+        let (mut stream, x, _) = rig.native()?;
+        let pass = |stream, y| allocating_pass(&rig, stream, x.address(), y, 20);
+        (0..3).try_for_each(|_| {
+            assert_same_every_way(&mut stream, |q, y| on_state(q, y, pass)).map(drop)
+        })
+    };
+    std::thread::scope(|scope| {
+        let threads = [(); 4].map(|()| scope.spawn(decode));
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap())
+    })
+}
+
 fn graph_memory(rig: &Rig) -> Outcome<u64> {
     let mut bytes = 0u64;
     let reserved = sys::CUgraphMem_attribute::CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT;
