@@ -148,7 +148,7 @@ impl Model {
 
         let (chosen, all) = (
             s.chosen.view().cast::<u32>()?,
-            LaunchConfig::linear(SEQUENCES * K, 256),
+            LaunchConfig::new(SEQUENCES as u32, 256),
         );
         // SAFETY: it stays inside its views with any grid.
         unsafe { self.layers.stir(q, all, chosen, &mut s.digest, 0, 0) }
@@ -223,13 +223,10 @@ fn compare(stream: &mut Stream, format: KeyFormat, steps: usize) -> Result<()> {
 
     // Operations 0 to 4 are the indexer's, and 5 to 8 the first two layers'.
     let edges = replayer.explain().edges();
-    for from in 0..4 {
-        assert!(
-            edges
-                .iter()
-                .any(|e| (e.from, e.to) == (from, from + 1) && e.programmatic)
-        );
-    }
+    let chained = edges
+        .iter()
+        .filter(|e| e.to <= 4 && e.to == e.from + 1 && e.programmatic);
+    assert_eq!(chained.count(), 4, "{edges:?}");
     let crossing: Vec<_> = edges.iter().filter(|e| e.from <= 4 && e.to > 4).collect();
     assert!(
         !crossing.is_empty() && crossing.iter().all(|e| e.to > 8),

@@ -58,11 +58,7 @@ __device__ __forceinline__ Rank Chooser::operator()(const Row& row) const {
             Shortlist tokens(ranks, k, top_k.top(), settings.scale, cluster);
             return once(draw_filtered(tokens, 0, settings, fractions, paths));
         }
-        Rank last = ~Rank(0);
-        top_k.for_each([&](unsigned, Key key, unsigned index) {
-            if (rank_of(key, index) < last) last = rank_of(key, index);
-        });
-        limit = ~cluster.max(~last);
+        limit = top_k.limit();
     }
 
     const bool is_filtered = limit || settings.top_p < 1 || settings.min_p_gap > -INFINITY;

@@ -60,6 +60,7 @@ class WholeRow {
     // reads only the tiles that reach the first.
     __device__ __forceinline__ void keep_from(const Rank (&limits)[PROPOSALS],
                                               float (&masses)[PROPOSALS]) {
+        __syncthreads();  // after the last read of the masses
         limit_ = limits[LAST];
         const auto reaches = [&](float top, unsigned j) { return top >= value_in(limits[j]); };
         const auto wanted = [&](unsigned tile) { return reaches(shared_.tiles[tile].top, 0); };

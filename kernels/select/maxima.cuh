@@ -64,12 +64,17 @@ class Maxima {
 #pragma unroll 1
         for (unsigned step = 0; low < high; ++step) {
             unsigned middle = high - (high - low) / 2;
-            // A run of ties never lands within the slack. So after a while, step onto the next
-            // value and then just past it.
-            if (step > 5 && step % 6 == 0)
-                middle =
-                    min(max(least_of_all(least(low << idle_bits)) >> idle_bits, low + 1), high);
-            if (step > 5 && step % 6 == 1) middle = low + 1;
+            if (step < 6) {
+                // Most keys between two values of opposite signs are next to zero.
+                const float mean = value_of(low << idle_bits) / 2 + value_of(high << idle_bits) / 2;
+                if (fabsf(mean) < INFINITY) middle = key_of(mean) >> idle_bits;
+            } else if (step % 6 == 0) {
+                // A run of ties never lands within the slack, so step onto it and then just past.
+                middle = least_of_all(least(low << idle_bits)) >> idle_bits;
+            } else if (step % 6 == 1) {
+                middle = low;
+            }
+            middle = min(max(middle, low + 1), high);
             const float value = value_of(middle << idle_bits);
             Pack reaches;
 #pragma unroll

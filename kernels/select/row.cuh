@@ -89,17 +89,20 @@ class Row {
     }
 
     // Calls `visit(tile, pack)` on whole warps, for each tile of the slice. Warps take them in
-    // turn.
-    template <typename Visit>
+    // turn. A plain row has up to `DEEPEST` packs in flight.
+    template <unsigned DEEPEST = DEPTH, typename Visit>
     __device__ __forceinline__ void sweep(Visit visit) const {
         const auto all = [](unsigned) { return true; };
         unsigned tile = slice_.own_tile;
         if constexpr (Reader::IS_PLAIN) {
 #pragma unroll 1
-            for (; tile + (DEPTH - 1) * WARPS < slice_.whole_tiles; tile += DEPTH * WARPS) {
-                stream<DEPTH>(tile, visit);
+            for (; tile + (DEEPEST - 1) * WARPS < slice_.whole_tiles; tile += DEEPEST * WARPS) {
+                stream<DEEPEST>(tile, visit);
             }
-            static_assert(DEPTH == 4);
+            if (DEEPEST > DEPTH && tile + (DEPTH - 1) * WARPS < slice_.whole_tiles) {
+                stream<DEPTH>(tile, visit), tile += DEPTH * WARPS;
+            }
+            static_assert(DEPTH == 4 && DEEPEST <= 2 * DEPTH);
             if (tile + 2 * WARPS < slice_.whole_tiles) {
                 stream<3>(tile, visit), tile += 3 * WARPS;
             } else if (tile + WARPS < slice_.whole_tiles) {

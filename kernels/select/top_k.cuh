@@ -61,18 +61,28 @@ class TopK {
         }
         if (overflowed() && threadIdx.x == 0) count(paths, PATH_OVERFLOWED);
         __syncthreads();
-        narrow(floor, extremes.y);
+        narrow(floor, floor == LOWEST_KEY ? top_ : extremes.y);
     }
 
     // The row's greatest value.
     __device__ float top() const { return value_of(top_); }
+
+    // A rank that exactly the k reach. Every thread of the cluster calls it.
+    __device__ __forceinline__ Rank limit() {
+        if (k_ > MAX_CANDIDATES && !splits_ties_) return Rank(cut_.key) << 32;
+        Rank last = ~Rank(0);
+        for_each([&](unsigned, Key key, unsigned index) {
+            if (rank_of(key, index) < last) last = rank_of(key, index);
+        });
+        return ~cluster_.max(~last);
+    }
 
     // Calls `emit(position, key, index)` once in the cluster for each of the k, positioned by
     // index.
     template <typename Emit>
     __device__ __forceinline__ void for_each(Emit emit) {
         if (overflowed()) {
-            open<1>(find_spans(cut_), cut_,
+            open<2>(find_spans(cut_), cut_,
                     [&](unsigned at, unsigned taken, const Pack& pack, unsigned first) {
                         while (taken && taken_before_ + at < k_) {
                             const unsigned i = pop_lowest_bit(taken);
@@ -120,10 +130,12 @@ class TopK {
         Pack greatest;
 #pragma unroll
         for (float& value : greatest.values) value = -INFINITY;
-        row_.sweep([&](unsigned, const Pack& pack) {
+        row_.template sweep<SURVEY_DEPTH>([&](unsigned, const Pack& pack) {
+            // The maxima change places, so that scores with a period of 8 reach many of them.
+            const Pack before = greatest;
 #pragma unroll
             for (unsigned i = 0; i < PACK; ++i) {
-                greatest.values[i] = fmaxf(greatest.values[i], pack.values[i]);
+                greatest.values[i] = fmaxf(before.values[(i + 2) % PACK], pack.values[i]);
             }
             float top = pack.max();
             if (bits > 0) {
@@ -199,7 +211,7 @@ class TopK {
                 at += __popc(taken);
             }
         };
-        if (N > 1 && count <= THREADS) {
+        if (N > 2 && count <= THREADS) {
             step(Constant<1>{}, 0);
         } else {
 #pragma unroll 1
@@ -301,7 +313,8 @@ class TopK {
             low += bin << shift;
             if (bin + 1 < BINS) high = low + min(high - low, (1u << shift) - 1);
             likely_high = high;
-            if (warp::sum(reaching) == k_ || (high - low) >> idle == 0) break;
+            splits_ties_ = warp::sum(reaching) != k_;
+            if (!splits_ties_ || (high - low) >> idle == 0) break;
         }
 
         // What is left in range is all taken or all equal. Either way it goes to blocks in order.
@@ -317,6 +330,7 @@ class TopK {
     TopKShared& shared_;
     unsigned k_;
     Key top_;
+    bool splits_ties_;
     unsigned listed_ = MAX_CANDIDATES + 1;
     Cut cut_;                // of this block's slice
     unsigned taken_before_;  // by earlier blocks

@@ -16,8 +16,9 @@ constexpr unsigned STRIPES = 16;
 constexpr unsigned MAX_CLUSTER = STRIPES;
 constexpr unsigned MAX_WIDTH = 1 << 20;
 
-// The packs that a thread has in flight.
+// The packs that a thread has in flight. A top-k's survey has the registers for more.
 constexpr unsigned DEPTH = 4;
+constexpr unsigned SURVEY_DEPTH = 8;
 
 // A block remembers the maxima of this many spans of its slice, and lists this many candidates.
 constexpr unsigned MAX_SPANS = 8192;

@@ -44,6 +44,18 @@ impl Clusters {
         })
     }
 
+    /// For a kernel whose messages grow with the cluster, and cost more than the largest saves on
+    /// all but the widest rows.
+    pub fn talkative(self, width: usize) -> Self {
+        let is_narrow = self.forced.is_none() && width < MAX_WIDTH / 4;
+        let largest = if is_narrow {
+            self.largest.min(PORTABLE_CLUSTER)
+        } else {
+            self.largest
+        };
+        Self { largest, ..self }
+    }
+
     pub fn force(&mut self, blocks: u32) -> Result<()> {
         require!(
             blocks.is_power_of_two() && blocks <= MAX_CLUSTER,

@@ -169,7 +169,7 @@ impl Selector {
             }
             None => (View::empty(), 0, 0),
         };
-        let config = self.clusters.config(scores)?;
+        let config = self.clusters.talkative(scores.width()).config(scores)?;
         // SAFETY: the shapes were checked above, and the kernel cuts each length to the width.
         unsafe {
             self.kernels.top_k(
