@@ -45,6 +45,7 @@ class WholeRow {
                 shared.tiles[tile].masses[LAST] = mass, shared.tiles[tile].top = top;
             }
         });
+        row.prefetch_next_wave();
         const Summary stripe = share_stripes<LAST>(meanwhile);
         top_ = warp::max(stripe.top);
         stripe_top_ = stripe.top;

@@ -49,6 +49,18 @@ __device__ __forceinline__ uint32_t address_in(unsigned block, const void* share
     return remote;
 }
 
+// Only an upper bound, in principle.
+__device__ __forceinline__ unsigned multiprocessors() {
+    unsigned count;
+    asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+    return count;
+}
+
+// The address and the size are multiples of 16.
+__device__ __forceinline__ void prefetch_into_l2(const void* global, unsigned bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 // Prepares a barrier for one local arrival a phase, and for other blocks' stores.
 __device__ __forceinline__ void init_barrier(uint64_t* barrier) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address(barrier)) : "memory");
@@ -103,6 +115,8 @@ __device__ __forceinline__ void store_in(unsigned block, uint4* place, uint4 val
 
 constexpr bool HAS_CLUSTERS = false;
 
+__device__ inline unsigned multiprocessors() { return 0; }
+__device__ inline void prefetch_into_l2(const void*, unsigned) {}
 __device__ inline void init_barrier(uint64_t*) {}
 __device__ inline void cluster_arrive() {}
 __device__ inline void cluster_wait() {}

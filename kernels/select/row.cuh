@@ -57,7 +57,8 @@ class Row {
     using Fetched = typename Reader::Fetched;
 
     // The row is not empty.
-    __device__ Row(Reader reader, Slice slice) : reader_(reader), slice_(slice) {}
+    __device__ Row(Reader reader, Layout layout, Slice slice)
+        : reader_(reader), layout_(layout), slice_(slice) {}
 
     __device__ const Slice& slice() const { return slice_; }
     __device__ unsigned length() const { return slice_.length; }
@@ -118,6 +119,19 @@ class Row {
         sweep_from<N>(slice_.own_tile, wanted, visit);
     }
 
+    // Where rows outnumber the multiprocessors, every block ends its sweep at about the same time,
+    // and memory would then sit idle. This starts on the row that comes next in this one's place.
+    __device__ __forceinline__ void prefetch_next_wave() const {
+        const unsigned wave = ptx::multiprocessors();
+        if (threadIdx.x != THREADS - 1 || blockIdx.y + wave >= gridDim.y || Cluster::size() > 1)
+            return;
+        const uint8_t* next = reader_.data + wave * layout_.stride_bytes;
+        const unsigned skipped = -reinterpret_cast<uintptr_t>(next) % 16;
+        const unsigned bytes =
+            min(length() * (layout_.format == FORMAT_F32 ? 4 : 2), PREFETCH_BYTES);
+        if (bytes >= 32) ptx::prefetch_into_l2(next + skipped, (bytes - skipped) / 16 * 16);
+    }
+
   private:
     __device__ unsigned within(unsigned index) const { return min(index, (length() - 1) / PACK); }
 
@@ -155,6 +169,7 @@ class Row {
     }
 
     Reader reader_;
+    Layout layout_;
     Slice slice_;
 };
 
@@ -172,7 +187,8 @@ __device__ __forceinline__ auto general_row(const uint8_t* rows, Layout layout, 
                                             Adjustment adjustment = {}) {
     const uint8_t* data = own_row(rows, layout);
     const unsigned aligned_packs = is_aligned(data) ? slice.length / PACK : 0;
-    return Row(GeneralReader<Adjustment>{data, layout.format, aligned_packs, adjustment}, slice);
+    return Row(GeneralReader<Adjustment>{data, layout.format, aligned_packs, adjustment}, layout,
+               slice);
 }
 
 // Returns `use(row)`, with the fastest kind of Row that can read this block's.
@@ -184,9 +200,9 @@ __device__ __forceinline__ auto with_row(const uint8_t* rows, Layout layout, Sli
         return use(general_row(rows, layout, slice, adjustment));
     }
     if (layout.format != FORMAT_F32) {
-        return use(Row(PlainReader<Halves>{data, layout.format}, slice));
+        return use(Row(PlainReader<Halves>{data, layout.format}, layout, slice));
     }
-    return use(Row(PlainReader<Floats>{data, layout.format}, slice));
+    return use(Row(PlainReader<Floats>{data, layout.format}, layout, slice));
 }
 
 // The rank of the row's first element in order, for every thread.

@@ -38,7 +38,8 @@ class TopK {
                                     TopKShared& shared, uint64_t* paths)
         : row_(row), cluster_(cluster), shared_(shared), k_(k) {
         if (threadIdx.x < BINS) shared.histograms[0][threadIdx.x] = 0;
-        Maxima maxima = survey();
+        const Maxima maxima = survey();
+        row.prefetch_next_wave();
 
         // Only warps with a whole tile have a say.
         const unsigned warps = warp::sum(min(row.slice().whole_tiles_of(warp::lane()), WARPS));

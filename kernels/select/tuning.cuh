@@ -20,6 +20,9 @@ constexpr unsigned MAX_WIDTH = 1 << 20;
 constexpr unsigned DEPTH = 4;
 constexpr unsigned SURVEY_DEPTH = 8;
 
+// How much of the next wave's row a block fetches into L2 while it finishes its own.
+constexpr unsigned PREFETCH_BYTES = 128 << 10;
+
 // A block remembers the maxima of this many spans of its slice, and lists this many candidates.
 constexpr unsigned MAX_SPANS = 8192;
 constexpr unsigned MAX_CANDIDATES = 4096;
