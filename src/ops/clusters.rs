@@ -24,7 +24,9 @@ impl Clusters {
     /// Prepares `kernels` for any launch that `config` gives.
     pub fn new(device: &Device, kernels: &[&Kernel]) -> Result<Self> {
         let properties = device.properties();
-        let mut largest = if properties.clusters { MAX_CLUSTER } else { 1 };
+        // Code built for less than sm_90 has neither waits nor clusters, whatever GPU runs it.
+        let has_clusters = properties.clusters && kernels.iter().all(|kernel| kernel.waits());
+        let mut largest = if has_clusters { MAX_CLUSTER } else { 1 };
         for kernel in kernels {
             kernel.allow_shared_memory(shared_bytes(1, MAX_WIDTH))?;
             if largest > PORTABLE_CLUSTER {

@@ -80,9 +80,9 @@ pub struct PathCounts {
     pub shortlist: u64,
     /// Rows with a larger top-k, which are read several times.
     pub wide_top_k: u64,
-    /// Proposals that top-p or min-p turned down.
+    /// Rounds of proposals that top-p or min-p turned down.
     pub redrawn: u64,
-    /// Blocks that held so many of the high logits that they pruned them by their own bound.
+    /// Blocks with so many candidates that they looked for a tighter bound of their own.
     pub raised_floor: u64,
     /// Blocks with too many candidates to list, which read their part of the row again.
     pub overflowed: u64,

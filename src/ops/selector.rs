@@ -122,7 +122,7 @@ impl Selector {
     }
 
     /// Writes the indices of each row's `k` greatest elements, in ascending order. A row shorter
-    /// than `k` is padded with -1. Any `k` is exact, and those up to 2,048 read the row once.
+    /// than `k` is padded with -1. Any `k` is exact, and it is tuned for those up to 2,048.
     ///
     /// # Errors
     /// If `k` is 0 or over [`MAX_WIDTH`], or `indices` has other than `k` elements for each row.
