@@ -26,7 +26,6 @@ struct Sequence {
 struct Layout {
     int block_size;
     int table_width;
-    int log_width;
 };
 
 __device__ inline int take_draw(Sequence& sequence, int draw, const unsigned* stop_tokens) {
@@ -57,21 +56,25 @@ extern "C" __global__ void __launch_bounds__(1024)
     const unsigned done = starting ? 0 : *steps.data(ready) + 1;
     Sequence sequence = sequences.data(ready)[row];
     const int draw = starting ? 0 : draws.data(ready)[row];
+    const int last_slot = cache_slots.data(ready)[row];
     const bool sampled = !starting && sequence.status == RUNNING;
     if (sampled) {
         sequence.status = take_draw(sequence, draw, stop_tokens.data() + row * MOST_STOP_TOKENS);
         sequences.data(ready)[row] = sequence;
-        log.data(ready)[row * layout.log_width + done - 1] =
-            sequence.status << TOKEN_BITS | sequence.token;
+        log.data(ready)[size_t(done - 1) * blockDim.x + row] = sequence.status << TOKEN_BITS | sequence.token;
     }
 
     const bool running = sequence.status == RUNNING;
     const int position = running ? sequence.position : 0;
-    const int block = tables.data()[row * layout.table_width + position / layout.block_size];
+    const int offset = position % layout.block_size;
+    int slot = running ? last_slot + 1 : -1;
+    if (running && (starting || offset == 0)) {
+        slot = tables.data()[row * layout.table_width + position / layout.block_size] * layout.block_size + offset;
+    }
     tokens.data(ready)[row] = running ? sequence.token : 0;
     positions.data(ready)[row] = position;
     lengths.data(ready)[row] = running ? position + 1 : 0;
-    cache_slots.data(ready)[row] = running ? block * layout.block_size + position % layout.block_size : -1;
+    cache_slots.data(ready)[row] = slot;
     sampler_slots.data(ready)[row] = running ? int(row) : -1;
 
     const bool needs_host = __syncthreads_or(sampled && !running);

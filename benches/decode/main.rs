@@ -14,11 +14,21 @@ const STEPS: usize = 2000;
 fn main() -> Result<()> {
     let bench = Bench::from_args()?;
     let mut stream = Stream::new(bench.device())?;
-    for rows in [1, 64] {
-        let case = format!("decode/step/b{rows}");
-        if bench.wants(&case) {
-            let bare = bare_step_us(&mut stream, rows)?;
-            bench.report(&case, step_us(&mut stream, rows)?, "bare loop", Some(bare));
+    for (name, settings) in [
+        ("greedy", Settings::greedy()),
+        ("sampled", Settings::default()),
+    ] {
+        for rows in [1, 64] {
+            let case = format!("decode/step/{name}/b{rows}");
+            if bench.wants(&case) {
+                let bare = bare_step_us(&mut stream, rows, &settings)?;
+                bench.report(
+                    &case,
+                    step_us(&mut stream, rows, &settings)?,
+                    "bare loop",
+                    Some(bare),
+                );
+            }
         }
     }
     if bench.wants("decode/cancel") {
@@ -27,20 +37,20 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn request() -> Request<'static> {
+fn request(settings: &Settings) -> Request<'static> {
     Request {
         prompt: &[0],
-        sampling: Settings::greedy(),
+        sampling: settings.clone(),
         ..Request::default()
     }
 }
 
-fn step_us(stream: &mut Stream, rows: usize) -> Result<f64> {
+fn step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result<f64> {
     let config = Config::new(rows, VOCABULARY, STEPS + 1);
     let mut decoder = Decoder::new(stream, config, (), |_, (), _: Step| Ok(()))?;
     median_of(9, || {
         let _readers = (0..rows)
-            .map(|row| decoder.admit(stream, row, &request()))
+            .map(|row| decoder.admit(stream, row, &request(settings)))
             .collect::<Result<Vec<_>>>()?;
         stream.synchronize()?;
         Ok(elapsed_us(|| decoder.run(stream).map(drop))? / STEPS as f64)
@@ -52,7 +62,7 @@ fn cancel_us(stream: &mut Stream) -> Result<f64> {
     let config = Config::new(1, VOCABULARY, 1 << 20);
     let mut decoder = Decoder::new(stream, config, (), |_, (), _: Step| Ok(()))?;
     median_of(21, || {
-        let mut tokens = decoder.admit(stream, 0, &request())?;
+        let mut tokens = decoder.admit(stream, 0, &request(&Settings::greedy()))?;
         let reader = thread::spawn(move || {
             tokens.nth(100);
             let start = Instant::now();
@@ -75,7 +85,7 @@ cuda_replay::carried! {
 }
 
 /// A device loop that samples and counts, and neither streams nor can be cancelled.
-fn bare_step_us(stream: &mut Stream, rows: usize) -> Result<f64> {
+fn bare_step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result<f64> {
     let kernels = Kernels::load(stream.device())?;
     let logits = stream.zeros::<f32>(rows * VOCABULARY)?;
     let mut bare = Bare {
@@ -86,7 +96,7 @@ fn bare_step_us(stream: &mut Stream, rows: usize) -> Result<f64> {
     };
     for row in 0..rows {
         bare.sampler
-            .reset(&mut stream.queue(), row, &Settings::greedy(), &[])?;
+            .reset(&mut stream.queue(), row, settings, &[])?;
     }
     let mut graph = Graph::freeze(stream, &mut bare, |q, bare| {
         bare.go.set(q, 1)?;

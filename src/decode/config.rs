@@ -1,7 +1,7 @@
 //! What a decoder is built for, and what a sequence asks of it.
 
 use super::kernels::{self, Sequence};
-use crate::ops::Settings;
+use crate::ops::{Settings, require};
 use crate::{Error, Result};
 
 /// One block of threads advances them all.
@@ -89,7 +89,7 @@ impl Config {
         }
     }
 
-    /// Allows penalties and logit bias, for 4 bytes a token of the vocabulary in each row.
+    /// Allows penalties and logit bias, for 4.5 bytes a token of the vocabulary in each row.
     #[must_use]
     pub fn penalties(self, penalties: bool) -> Self {
         Self { penalties, ..self }
@@ -116,9 +116,12 @@ impl Config {
             ("block_size", self.block_size, 1, MOST_CONTEXT),
             ("cache slots", slots, 1, i32::MAX as usize),
         ] {
-            require(what, (least..=most).contains(&value), || {
-                format!("{value} is not from {least} to {most}")
-            })?;
+            if !(least..=most).contains(&value) {
+                return Err(Error::invalid(
+                    what,
+                    format!("{value} is not from {least} to {most}"),
+                ));
+            }
         }
         Ok(())
     }
@@ -134,17 +137,19 @@ impl Config {
         let &token = prompt
             .last()
             .ok_or_else(|| Error::invalid("prompt", "it is empty"))?;
-        require("prompt", prompt.len() < self.max_context, || {
-            format!(
-                "its {} tokens leave no room in a context of {}",
-                prompt.len(),
-                self.max_context
-            )
-        })?;
-        require("max_tokens", max_tokens > 0, || "it is 0".into())?;
-        require("stop_tokens", stop_tokens.len() <= MOST_STOP_TOKENS, || {
-            format!("there are more than {MOST_STOP_TOKENS}")
-        })?;
+        require!(
+            prompt.len() < self.max_context,
+            "prompt",
+            "its {} tokens leave no room in a context of {}",
+            prompt.len(),
+            self.max_context
+        );
+        require!(max_tokens > 0, "max_tokens", "it is 0");
+        require!(
+            stop_tokens.len() <= MOST_STOP_TOKENS,
+            "stop_tokens",
+            "there are more than {MOST_STOP_TOKENS}"
+        );
         all_below("prompt", prompt, self.vocabulary, "the vocabulary")?;
         all_below(
             "stop_tokens",
@@ -168,27 +173,20 @@ impl Config {
     /// Checks blocks that are to follow the `held` that a row has.
     pub(super) fn validate_blocks(&self, held: usize, blocks: &[u32]) -> Result<()> {
         let Some(count) = self.blocks else {
-            return require("blocks", blocks.is_empty(), || {
-                "the cache is not paged; see Config::paged".into()
-            });
+            require!(
+                blocks.is_empty(),
+                "blocks",
+                "the cache is not paged; see Config::paged"
+            );
+            return Ok(());
         };
         let (total, width) = (held + blocks.len(), self.table_width());
-        require("blocks", total <= width, || {
-            format!("{total} are more than the {width} that a context fills")
-        })?;
+        require!(
+            total <= width,
+            "blocks",
+            "{total} are more than the {width} that a context fills"
+        );
         all_below("blocks", blocks, count, "a cache")
-    }
-}
-
-pub(super) fn require(
-    what: &'static str,
-    holds: bool,
-    problem: impl FnOnce() -> String,
-) -> Result<()> {
-    if holds {
-        Ok(())
-    } else {
-        Err(Error::invalid(what, problem()))
     }
 }
 

@@ -1,12 +1,12 @@
 //! Admits sequences to a batch, and runs the loop until it needs the host.
 
-use super::config::{Config, MOST_STOP_TOKENS, Mode, Request, require};
+use super::config::{Config, MOST_STOP_TOKENS, Mode, Request};
 use super::kernels::{NEEDS_BLOCK, RUNNING};
 use super::remote::Remote;
 use super::rows::{Batch, Row};
 use super::state::{State, Step};
 use super::tokens::{self, Finish, Tokens};
-use crate::ops::Logit;
+use crate::ops::{Logit, require};
 use crate::{Carried, Error, Explanation, Graph, HostWords, Queue, Replayer, Result, Stream};
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -115,12 +115,17 @@ where
     /// [`Error::Invalid`] names what is wrong with the row or the request. The row stays as it was.
     pub fn admit(&mut self, stream: &mut Stream, row: usize, request: &Request) -> Result<Tokens> {
         let config = self.config;
-        require("row", row < config.rows, || {
-            format!("{row} is outside a batch of {}", config.rows)
-        })?;
-        require("row", self.batch.get(row).is_none(), || {
-            format!("{row} still has a sequence")
-        })?;
+        require!(
+            row < config.rows,
+            "row",
+            "{row} is outside a batch of {}",
+            config.rows
+        );
+        require!(
+            self.batch.get(row).is_none(),
+            "row",
+            "{row} still has a sequence"
+        );
         let mut sequence = config.sequence(request)?;
         config.validate_blocks(0, request.blocks)?;
         let blocks = if config.blocks.is_some() {
@@ -129,13 +134,13 @@ where
             &[row as u32]
         };
         sequence.reserved = (blocks.len() * config.block_size) as i32;
-        require("blocks", sequence.position < sequence.reserved, || {
-            format!(
-                "they hold {} tokens, and the prompt has {}",
-                sequence.reserved,
-                request.prompt.len()
-            )
-        })?;
+        require!(
+            sequence.position < sequence.reserved,
+            "blocks",
+            "they hold {} tokens, and the prompt has {}",
+            sequence.reserved,
+            request.prompt.len()
+        );
 
         self.state
             .sampler

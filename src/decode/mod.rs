@@ -41,4 +41,4 @@ pub use config::{Config, Mode, Request};
 pub use decoder::{Decoder, Pause};
 pub use remote::Remote;
 pub use state::Step;
-pub use tokens::{Finish, Tokens};
+pub use tokens::{Finish, TokenStream, Tokens};

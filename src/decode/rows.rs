@@ -43,7 +43,7 @@ impl Row {
 
 pub(super) struct Batch {
     rows: Vec<Option<Row>>,
-    /// An entry for each row and step of a run, which is 0 until the device writes it. Each is
+    /// An entry for each step of a run and row, which is 0 until the device writes it. Each is
     /// one word and says all there is to say, so the device needs no fence.
     log: HostWords<u32>,
     /// Whether the device's records are behind.
@@ -95,12 +95,12 @@ impl Batch {
 
     /// Passes new entries to the readers, and returns how many steps this run has made.
     pub fn forward_tokens(&mut self) -> usize {
-        let logs = self.log.chunks(self.log.len() / self.rows.len());
+        let rows = self.rows.len();
         let mut steps = 0;
-        for (row, log) in self.rows.iter_mut().zip(logs) {
+        for (index, row) in self.rows.iter_mut().enumerate() {
             let Some(row) = row else { continue };
-            while let entry @ 1.. = log[row.read].load(Relaxed) {
-                log[row.read].store(0, Relaxed);
+            while let entry @ 1.. = self.log[row.read * rows + index].load(Relaxed) {
+                self.log[row.read * rows + index].store(0, Relaxed);
                 row.read += 1;
                 row.take_entry(entry);
             }

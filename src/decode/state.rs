@@ -149,7 +149,6 @@ impl<C, L: Logit> State<C, L> {
         let layout = Layout {
             block_size: self.config.block_size as i32,
             table_width: self.config.table_width() as i32,
-            log_width: self.config.max_context as i32,
         };
         let draws = if sampled {
             self.draws.view().cast()?
@@ -157,7 +156,7 @@ impl<C, L: Logit> State<C, L> {
             View::empty()
         };
         // SAFETY: every buffer has an entry for each row. `Config::sequence` keeps a running row's
-        // position, and so the steps of a run, below the widths of its table and its log.
+        // position, and so the steps of a run, within its table and the log.
         unsafe {
             self.kernels.advance(
                 q,

@@ -2,6 +2,7 @@
 
 use crate::{Error, Result};
 use std::collections::VecDeque;
+use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
@@ -25,7 +26,9 @@ struct Mail {
     items: VecDeque<Result<u32>>,
     finish: Option<Finish>,
     cancelled: bool,
+    /// How to wake the reader, if it is waiting. Waking a thread takes a system call.
     waker: Option<Waker>,
+    blocked: bool,
 }
 
 impl Mail {
@@ -52,17 +55,18 @@ impl Mailbox {
     fn deliver(&self, change: impl FnOnce(&mut Mail)) {
         let mut mail = self.lock();
         change(&mut mail);
-        let waker = mail.waker.take();
+        let (waker, blocked) = (mail.waker.take(), std::mem::take(&mut mail.blocked));
         drop(mail);
-        self.arrived.notify_one();
+        if blocked {
+            self.arrived.notify_one();
+        }
         if let Some(waker) = waker {
             waker.wake();
         }
     }
 }
 
-/// A sequence's tokens as they are made: a blocking [`Iterator`], and a
-/// [`Stream`](futures_core::Stream) for any async runtime.
+/// A sequence's tokens as they are made, as a blocking [`Iterator`].
 ///
 /// Tokens wait here until they are read, however long that takes. They arrive only while
 /// [`Decoder::run`](super::Decoder::run) is running, so its own thread should use
@@ -71,6 +75,11 @@ impl Mailbox {
 pub struct Tokens(Arc<Mailbox>);
 
 impl Tokens {
+    /// The same tokens, for any async runtime.
+    pub fn into_stream(self) -> TokenStream {
+        TokenStream(self)
+    }
+
     /// The tokens that can be read without waiting.
     pub fn arrived(&mut self) -> impl Iterator<Item = Result<u32>> {
         std::iter::from_fn(|| self.0.lock().items.pop_front())
@@ -106,6 +115,7 @@ impl Iterator for Tokens {
             if let Poll::Ready(item) = mail.take() {
                 return item;
             }
+            mail.blocked = true;
             mail = self
                 .0
                 .arrived
@@ -115,11 +125,25 @@ impl Iterator for Tokens {
     }
 }
 
-impl futures_core::Stream for Tokens {
+/// [`Tokens`] as a [`Stream`](futures_core::Stream). It is a type of its own so that `next` has
+/// one meaning.
+#[must_use = "dropping this cancels the sequence"]
+pub struct TokenStream(Tokens);
+
+impl Deref for TokenStream {
+    type Target = Tokens;
+
+    fn deref(&self) -> &Tokens {
+        &self.0
+    }
+}
+
+impl futures_core::Stream for TokenStream {
     type Item = Result<u32>;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<u32>>> {
-        let mut mail = self.0.lock();
+        let Tokens(mailbox) = &self.0;
+        let mut mail = mailbox.lock();
         let item = mail.take();
         if item.is_pending() {
             mail.waker = Some(context.waker().clone());
@@ -185,7 +209,8 @@ mod tests {
 
     #[test]
     fn the_stream_gets_every_token_in_order() {
-        let tokens = futures_executor::block_on_stream(send_from_another_thread(10_000));
+        let tokens =
+            futures_executor::block_on_stream(send_from_another_thread(10_000).into_stream());
         assert!(tokens.map(Result::unwrap).eq(0..10_000));
     }
 

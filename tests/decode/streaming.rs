@@ -1,8 +1,9 @@
 //! Reading, cancelling and interrupting from other threads while the loop runs.
 
-use crate::toy::{LONG, MODES, Rig, SLOW, TOY, expected, greedy};
-use cuda_replay::Result;
-use cuda_replay::decode::{Finish, Mode, Pause, Tokens};
+use crate::toy::{LONG, MODES, Rig, SLOW, TOY, expected, forward, greedy};
+use cuda_replay::decode::{Finish, Mode, Pause, Remote, Step, Tokens};
+use cuda_replay::{Buffer, Device, Queue, Result};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 
 /// Runs a long sequence in row 0, and calls `then` on another thread once five tokens are read.
@@ -54,13 +55,31 @@ fn cancelling_one_sequence_leaves_the_others_to_resume() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_cancel_takes_effect_in_the_step_that_it_precedes() -> Result<()> {
+fn a_cancel_between_runs_costs_no_step() -> Result<()> {
     let mut rig = Rig::new(TOY, 1, 64, Mode::Loop)?;
     let tokens = rig.admit(0, &greedy(&[1], 50))?;
     rig.decoder.run_for(&mut rig.stream, 7)?;
     tokens.cancel();
     assert_eq!(rig.run()?.steps, 0);
     assert_eq!(tokens.collect::<Result<Vec<_>>>()?, expected(&[1], 7));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_cancel_during_a_step_makes_it_the_last() -> Result<()> {
+    let device = Device::new(0)?;
+    let (toy, remote) = (forward(&device, TOY)?, Arc::new(OnceLock::<Remote>::new()));
+    let canceller = remote.clone();
+    let cancelling = move |q: &mut Queue, cache: &mut Buffer<u32>, step: Step| {
+        if q.read(step.positions)? == [6] {
+            canceller.wait().cancel_all();
+        }
+        toy(q, cache, step)
+    };
+    let mut rig = Rig::with_forward(&device, Box::new(cancelling), 1, 64, Mode::Eager)?;
+    remote.get_or_init(|| rig.decoder.remote());
+    assert_eq!(rig.generate(0, &greedy(&[1], 50))?, expected(&[1], 7));
     Ok(())
 }
 
@@ -106,8 +125,9 @@ fn a_waiting_request_interrupts_the_loop_and_joins() -> Result<()> {
 fn an_async_reader_gets_every_token() -> Result<()> {
     let mut rig = Rig::new(TOY, 1, 1024, Mode::Loop)?;
     let tokens = rig.admit(0, &greedy(&[1], 1000))?;
-    let reader =
-        thread::spawn(|| futures_executor::block_on_stream(tokens).collect::<Result<Vec<_>>>());
+    let reader = thread::spawn(|| {
+        futures_executor::block_on_stream(tokens.into_stream()).collect::<Result<Vec<_>>>()
+    });
     rig.run()?;
     assert_eq!(reader.join().unwrap()?, expected(&[1], 1000));
     Ok(())
