@@ -72,12 +72,12 @@ struct Attender {
         }
     }
 
-    // Starts copying head blockIdx.y of a block's first `count` tokens, and zeros after them: what
+    // Starts copying one of `heads` for a block's first `count` tokens, and zeros after them: what
     // an earlier sequence left there may be NaN, which a weight of zero would not hide.
-    __device__ void copy_page(const __nv_bfloat16* cache, int block, int count) {
+    __device__ void copy_page(const __nv_bfloat16* cache, int head, int heads, int block, int count) {
         constexpr int LANES = SIZE / VECTOR, ROWS = WARP / LANES;
-        const int first = lane() / LANES, column = lane() % LANES * VECTOR, width = gridDim.y * SIZE;
-        const __nv_bfloat16* from = cache + (size_t(block) * PAGE + first) * 2 * width + blockIdx.y * SIZE + column;
+        const int first = lane() / LANES, column = lane() % LANES * VECTOR, width = heads * SIZE;
+        const __nv_bfloat16* from = cache + (size_t(block) * PAGE + first) * 2 * width + head * SIZE + column;
 #pragma unroll
         for (int i = 0; i < PAGE; i += ROWS, from += ROWS * 2 * width) {
             start_copy(own_page + (first + i) * PITCH + column, from, first + i < count);

@@ -37,33 +37,43 @@ __device__ inline bool arrives_last(unsigned* arrivals, int blocks) {
     return __syncthreads_or(last);
 }
 
-// One token of each sequence. The grid is (rows, key/value heads, splits). A block's warps share out
-// the pages. A long context is split among blocks too, and the last to finish merges what they found.
-// A row whose length is 0 gets zeros.
+struct StepShape {
+    int heads;  // of keys and values
+    int group;
+    int most_splits;
+    int table_width;
+};
+
+// One token of each sequence, with `most_splits` blocks for each row and head. A block's warps share
+// out the pages. A long context is split among blocks too, and the last to finish merges what they
+// found. A row whose length is 0 gets zeros. Blocks past the last row only wait.
 template <int SIZE>
 __device__ void attend_step(Const<int> lengths, Const<int> tables, In<__nv_bfloat16> queries,
-                            In<__nv_bfloat16> cache, int group, int table_width, Out<float> split_partials,
+                            In<__nv_bfloat16> cache, StepShape shape, Out<float> split_partials,
                             Out<unsigned> arrivals, Out<__nv_bfloat16> attended) {
     Attender<SIZE> mine;
     constexpr int WARPS = mine.WARPS, PARTIAL = SIZE + PARTIAL_EXTRA, TILE = TILE_QUERIES * PARTIAL;
     launch_dependents();
 
-    const int length = lengths.data()[blockIdx.x], pages = (length + PAGE - 1) / PAGE;
+    const size_t tile = blockIdx.x / shape.most_splits;
+    const int split = blockIdx.x % shape.most_splits, group = shape.group;
+    const int row = int(tile) / shape.heads, key_head = int(tile) % shape.heads;
+    const bool spare = row >= lengths.size();
+    const int length = spare ? 0 : lengths.data()[row], pages = (length + PAGE - 1) / PAGE;
     mine.lengths[0] = mine.lengths[1] = length;
     // A second round of pages costs less than merging across blocks.
-    const int splits = pages <= 2 * WARPS ? 1 : min(int(gridDim.z), (pages + WARPS - 1) / WARPS);
-    const int* table = tables.data() + size_t(blockIdx.x) * table_width;
-    int page = blockIdx.z * WARPS + threadIdx.x / WARP;
+    const int splits = pages <= 2 * WARPS ? 1 : min(shape.most_splits, (pages + WARPS - 1) / WARPS);
+    const int* table = tables.data() + size_t(row) * shape.table_width;
+    int page = split * WARPS + threadIdx.x / WARP;
     int block = page < pages ? table[page] : 0;
-    const size_t tile = blockIdx.x * gridDim.y + blockIdx.y;
     const auto offset_of = [&](int head) { return (tile * group + min(head, group - 1)) * SIZE; };
     const Ready ready = wait();
-    if (blockIdx.z >= splits) return;
+    if (spare || split >= splits) return;
 
     mine.load_queries(queries.data(ready) + offset_of(lane_row()), queries.data(ready) + offset_of(lane_row() + 8));
     while (page < pages) {
         const int position = page * PAGE;
-        mine.copy_page(cache.data(ready), block, length - position);
+        mine.copy_page(cache.data(ready), key_head, shape.heads, block, length - position);
         page += splits * WARPS;
         if (page < pages) block = table[page];
         finish_copies();
@@ -83,11 +93,11 @@ __device__ void attend_step(Const<int> lengths, Const<int> tables, In<__nv_bfloa
             pack_pair(x * scale, y * scale), pack_pair(z * scale, w * scale)};
     };
     const float* of_warps = reinterpret_cast<const float*>(shared);
-    float* of_splits = split_partials.data(ready) + tile * gridDim.z * TILE;
+    float* of_splits = split_partials.data(ready) + tile * shape.most_splits * TILE;
     for_each_quad([&](int head, int dimension) {
         const Weighted sum = merge<SIZE>(of_warps + head * PARTIAL, WARPS, mine.SHARE / 2, dimension);
         if (splits == 1) return finish(head, dimension, sum);
-        float* partial = of_splits + blockIdx.z * TILE + head * PARTIAL;
+        float* partial = of_splits + split * TILE + head * PARTIAL;
         __stcg(reinterpret_cast<float4*>(partial + dimension), sum.values);
         if (dimension == 0) *reinterpret_cast<float2*>(partial + SIZE) = {sum.greatest, sum.weight};
     });
@@ -123,7 +133,9 @@ __device__ void attend_prompt(Const<int> table, In<__nv_bfloat16> queries, In<__
     const int longest = length_of(WARPS * TILE_QUERIES - 1), own_longest = length_of((warp + 1) * TILE_QUERIES - 1);
     for (int round = 0; round < longest; round += WARPS * PAGE) {
         const int position = round + warp * PAGE;
-        if (position < longest) mine.copy_page(cache.data(ready), table.data()[position / PAGE], longest - position);
+        if (position < longest) {
+            mine.copy_page(cache.data(ready), blockIdx.y, gridDim.y, table.data()[position / PAGE], longest - position);
+        }
         finish_copies();
         __syncthreads();
 #pragma unroll 1
@@ -135,13 +147,13 @@ __device__ void attend_prompt(Const<int> table, In<__nv_bfloat16> queries, In<__
     mine.store_results(attended.data(ready) + offsets[0], attended.data(ready) + offsets[1]);
 }
 
-#define ATTENTION_KERNELS(SIZE)                                                                           \
-    extern "C" __global__ void __launch_bounds__(Attender<SIZE>::WARPS * WARP, 2)                         \
+// A step's block must leave enough registers for a block of a projection beside it.
+#define ATTENTION_KERNELS(SIZE, STEP_REGISTERS)                                                           \
+    extern "C" __global__ void __maxnreg__(STEP_REGISTERS)                                                \
         attend_step_##SIZE(Const<int> lengths, Const<int> tables, In<__nv_bfloat16> queries,              \
-                           In<__nv_bfloat16> cache, int group, int table_width, Out<float> partials,      \
+                           In<__nv_bfloat16> cache, StepShape shape, Out<float> partials,                 \
                            Out<unsigned> arrivals, Out<__nv_bfloat16> attended) {                         \
-        attend_step<SIZE>(lengths, tables, queries, cache, group, table_width, partials, arrivals,        \
-                          attended);                                                                      \
+        attend_step<SIZE>(lengths, tables, queries, cache, shape, partials, arrivals, attended);          \
     }                                                                                                     \
     extern "C" __global__ void __launch_bounds__(Attender<SIZE>::WARPS * WARP, 2)                         \
         attend_prompt_##SIZE(Const<int> table, In<__nv_bfloat16> queries, In<__nv_bfloat16> cache,        \
@@ -149,5 +161,5 @@ __device__ void attend_prompt(Const<int> table, In<__nv_bfloat16> queries, In<__
         attend_prompt<SIZE>(table, queries, cache, group, start, tokens, attended);                       \
     }
 
-ATTENTION_KERNELS(64)
-ATTENTION_KERNELS(128)
+ATTENTION_KERNELS(64, 112)
+ATTENTION_KERNELS(128, 224)

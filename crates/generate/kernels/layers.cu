@@ -10,10 +10,10 @@ struct Heads {
 };
 
 // Starts the residual stream, and works out each token's rotary turns as (cos, sin). A block a token.
+// It launches no dependents early, so that the first projection spreads evenly over an empty GPU.
 extern "C" __global__ void embed(Const<__nv_bfloat16> table, Const<float> frequencies, In<unsigned> tokens,
                                  In<int> positions, Out<float> residual, Out<__nv_bfloat16> x,
                                  Out<float> turns, int width) {
-    launch_dependents();
     const Ready ready = wait();
     const size_t token = blockIdx.x;
     const __nv_bfloat16* row = table.data() + size_t(tokens.data(ready)[token]) * width;
@@ -31,7 +31,7 @@ extern "C" __global__ void embed(Const<__nv_bfloat16> table, Const<float> freque
 
 // Makes queries, keys and values, turns the first two, and stores the last two in the token's cache
 // slot, unless that is negative. The weights' rows are ordered so that a pair is what turns together.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
+extern "C" __global__ void __launch_bounds__(FUSED_THREADS, 2)
     project_heads(Const<__nv_bfloat16> weights, In<__nv_bfloat16> x, In<float> products, Product shape,
                   Heads heads, In<float> turns, In<int> slots, Out<__nv_bfloat16> queries,
                   Out<__nv_bfloat16> cache) {
@@ -46,14 +46,15 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
                 store_pair(queries.data(ready) + size_t(token) * query_width + output, turned);
             } else if (slot >= 0) {
                 const int column = output - query_width;
-                store_pair(cache.data(ready) + size_t(slot) * 2 * key_width + column, column < key_width ? turned : value);
+                __nv_bfloat16* keys_then_values = cache.data(ready) + size_t(slot) * 2 * key_width;
+                store_pair(keys_then_values + column, column < key_width ? turned : value);
             }
         };
     });
 }
 
 // Adds the product to the residual stream.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
+extern "C" __global__ void __launch_bounds__(FUSED_THREADS, 2)
     project_residual(Const<__nv_bfloat16> weights, In<__nv_bfloat16> x, In<float> products, Product shape,
                      Out<float> residual, Out<__nv_bfloat16> rounded) {
     project<Norm::None>(weights, x, products, shape, [&](Ready ready, int token, int pair) {
@@ -69,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
 }
 
 // SwiGLU, from weights whose gate and up rows alternate.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
+extern "C" __global__ void __launch_bounds__(FUSED_THREADS, 2)
     project_gated(Const<__nv_bfloat16> weights, In<__nv_bfloat16> x, In<float> products, Product shape,
                   Out<__nv_bfloat16> gated) {
     project<Norm::Rms>(weights, x, products, shape, [&](Ready ready, int token, int pair) {
@@ -81,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
 }
 
 // Writes rows of `vocabulary` logits, leaving out the weights' padding.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, 4)
+extern "C" __global__ void __launch_bounds__(FUSED_THREADS, 2)
     project_logits(Const<__nv_bfloat16> weights, In<__nv_bfloat16> x, In<float> products, Product shape,
                    int vocabulary, Out<float> logits) {
     project<Norm::Rms>(weights, x, products, shape, [&](Ready ready, int token, int pair) {

@@ -5,22 +5,26 @@
 // its own loads, and returns the function that is later given the pair's two values.
 #pragma once
 
-#include "tile.cuh"
+#include "ring.cuh"
 
-// A block of the fused product makes TILE_OUTPUTS outputs for TILE_TOKENS tokens.
-constexpr int TILE_OUTPUTS = 16;
+// A tile of the fused product is STAGE_ROWS outputs for this many tokens.
 constexpr int TILE_TOKENS = 8;
-constexpr int MOST_WARPS = 8;
-// How much of the depth a warp takes at a time: a vector for each lane.
-constexpr int SPAN = 256;
+// The warps that multiply. The fused product has one more, which fetches.
+constexpr int WARPS = 8;
+constexpr int FUSED_THREADS = 288;
+static_assert(FUSED_THREADS == (WARPS + 1) * WARP);
+// How much of the depth a stage holds.
+constexpr int SPAN = 1024;
 // Outputs that a block finishes when the products are given.
 constexpr int FINISH_OUTPUTS = 2048;
 
 struct Product {
     int tokens;
-    int outputs;  // a multiple of TILE_OUTPUTS
+    int outputs;  // a multiple of STAGE_ROWS
     int depth;    // a multiple of VECTOR
     float epsilon;
+    int stages;
+    int pitch;
 };
 
 enum class Norm { None, Rms };
@@ -32,95 +36,131 @@ __device__ float2 normalise(float2 pair, float squares, Product shape) {
     return {pair.x * scale, pair.y * scale};
 }
 
-// What a warp found, left at the start of its shared memory.
-struct alignas(8) Partial {
-    float sums[TILE_TOKENS][TILE_OUTPUTS];
-    float squares[TILE_TOKENS];
+// A warp's share of a span of 8 rows: a lane holds vectors of row lane_row(). That is not the order
+// in which the tensor cores count the depth, which does no harm when both operands have it.
+struct Share {
+    static constexpr int STEP = WARPS * 4 * VECTOR, COUNT = SPAN / STEP;
+    uint4 vectors[COUNT];
+
+    __device__ static int first_column() { return (threadIdx.x / WARP * 4 + lane_pair()) * VECTOR; }
+
+    // Reads from the lane's first column, and takes zeros once it is `columns` past that.
+    __device__ Share(const __nv_bfloat16* from, int columns) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            vectors[i] = i * STEP < columns ? *reinterpret_cast<const uint4*>(from + i * STEP) : uint4{};
+        }
+    }
+
+    // The lane's row with the other's rows 2 * lane_pair() and the next.
+    __device__ float2 dot(const Share& other) const {
+        // The upper 8 of a product's 16 rows hold half of each vector, and the lower 8 the rest.
+        float4 upper = {}, lower = {};
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            const uint4 own = vectors[i], its = other.vectors[i];
+            multiply(upper, {own.x, own.z, own.y, own.w}, {its.x, its.y});
+            multiply(lower, {own.x, own.z, own.y, own.w}, {its.z, its.w});
+        }
+        return {upper.x + lower.z, upper.y + lower.w};
+    }
 };
 
-// For few tokens, where reading the weights is the cost. The warps share out the depth. Each starts
-// copying its weights before the wait, so memory stays busy while earlier kernels finish.
-// Shared memory holds, for each warp, a padded span of each output's weights and of each token.
+// One lane's sums, for each tile and each warp. The padding spreads the lanes over the banks.
+struct alignas(16) Partials {
+    float2 sums[WARPS][WARPS];
+    float4 padding;
+};
+
+constexpr int PARTIALS_BYTES_PER_TOKEN = 2112;
+static_assert(PARTIALS_BYTES_PER_TOKEN == 4 * sizeof(Partials));
+
+__device__ inline void sync_multiplying_warps() { asm volatile("bar.sync 1, %0;" ::"n"(WARPS * WARP) : "memory"); }
+
+// The fetching warp. It fills the ring before the wait, while earlier kernels finish.
+__device__ inline void fetch(Ring& ring, const __nv_bfloat16* weights, Product shape, int begin, int end) {
+    const size_t depth = shape.depth;
+    for (int first = begin; first < end; first += WARPS) {
+        for (int start = 0; start < shape.depth; start += SPAN) {
+#pragma unroll 1
+            for (int tile = first; tile < min(first + WARPS, end); ++tile) {
+                ring.fill(weights + tile * STAGE_ROWS * depth + start, depth, min(SPAN, shape.depth - start));
+            }
+        }
+    }
+    wait();
+}
+
+// For few tokens, where reading the weights is the cost. The grid is (blocks, token tiles).
+// A block takes an equal run of the output tiles, WARPS at a time. Its warps share out the depth,
+// and then finish a tile each. After the ring, shared memory holds their partial sums.
 template <Norm norm, typename Epilogue>
 __device__ void multiply_and_finish(Const<__nv_bfloat16> weights, In<__nv_bfloat16> x, Product shape,
                                     Epilogue epilogue) {
-    constexpr int PAIRS = TILE_OUTPUTS / 2, PITCH = SPAN + VECTOR, WEIGHT_TILE = TILE_OUTPUTS * PITCH;
-    const int warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
-    const int first_token = blockIdx.x * TILE_TOKENS, tokens = min(TILE_TOKENS, shape.tokens - first_token);
-    __nv_bfloat16* weight_tile = shared + warp * WEIGHT_TILE;
-    __nv_bfloat16* input_tile = shared + warps * WEIGHT_TILE + warp * tokens * PITCH;
-
-    const int column = lane() * VECTOR;
-    int start = warp * SPAN;
-    const auto copy_weights = [&] {
-        const __nv_bfloat16* from = weights.data() + size_t(blockIdx.y) * TILE_OUTPUTS * shape.depth + start + column;
-#pragma unroll
-        for (int row = 0; row < TILE_OUTPUTS; ++row, from += shape.depth) {
-            start_streaming_copy(weight_tile + row * PITCH + column, from, start + column < shape.depth);
-        }
-    };
-    const auto copy_inputs = [&](Ready ready) {
-        const __nv_bfloat16* from = x.data(ready) + size_t(first_token) * shape.depth + start + column;
-#pragma unroll 1
-        for (int row = 0; row < tokens; ++row, from += shape.depth) {
-            start_copy(input_tile + row * PITCH + column, from, start + column < shape.depth);
-        }
-    };
-
-    copy_weights();
     launch_dependents();
+    Ring ring(shape.stages, shape.pitch, WARPS);
+    const unsigned all_tiles = shape.outputs / STAGE_ROWS;
+    const int begin = all_tiles * blockIdx.x / gridDim.x, end = all_tiles * (blockIdx.x + 1) / gridDim.x;
+    const int warp = threadIdx.x / WARP;
+    if (warp == WARPS) return fetch(ring, weights.data(), shape, begin, end);
+
+    __shared__ __align__(16) float all_squares[TILE_TOKENS][WARPS];
+    const bool has_token = blockIdx.y * TILE_TOKENS + lane_row() < shape.tokens;
+    const int token = min(int(blockIdx.y) * TILE_TOKENS + lane_row(), shape.tokens - 1);
+    const int columns = settled(shape.depth - Share::first_column()), input_columns = settled(has_token ? columns : 0);
+    const unsigned input_offset = settled(token * shape.depth + Share::first_column());
+    const __nv_bfloat16* weight_row = settled(shared + lane_row() * shape.pitch + Share::first_column());
+    auto& partials = settled(static_cast<Partials*>(ring.end()) + lane())->sums;
+    float* partial_squares = settled(all_squares[lane_row()]);
+
     const Ready ready = wait();
-    copy_inputs(ready);
-    const int token = threadIdx.x / PAIRS, pair = threadIdx.x % PAIRS;
-    const auto finish = epilogue(ready, first_token + min(token, tokens - 1), blockIdx.y * PAIRS + pair);
-
-    const __nv_bfloat16* weight_row = weight_tile + lane() % 16 * PITCH + lane() / 16 * VECTOR;
-    const __nv_bfloat16* input_row = input_tile + min(lane() % 8, tokens - 1) * PITCH + lane() / 8 * VECTOR;
-    // Two chains of each, since a product must wait for the one before it in its chain.
-    float4 sums[2] = {}, grams[2] = {};
-    while (true) {
-        finish_copies();
-#pragma unroll
-        for (int at = 0; at < SPAN; at += 32) {
-            const uint4 input = load_matrices(input_row + at);
-            multiply(sums[at / 32 % 2], load_matrices(weight_row + at), load_matrices(weight_row + at + 16), input);
-            if (norm == Norm::Rms) multiply(grams[at / 32 % 2], {input.x, 0, input.y, 0}, {input.z, 0, input.w, 0}, input);
+    const __nv_bfloat16* input = x.data(ready) + input_offset;
+    Share next(input, input_columns);
+    for (int first = begin; first < end; first += WARPS) {
+        const int tiles = min(WARPS, end - first);
+        const bool more = first + WARPS < end;
+        const auto finish = epilogue(ready, token, (first + min(warp, tiles - 1)) * 4 + lane_pair());
+        float squares = 0;
+#pragma unroll 1
+        for (int start = 0; start < shape.depth; start += SPAN) {
+            const Share inputs = next;
+            const int ahead = start + SPAN < shape.depth ? start + SPAN : 0;
+            if (ahead > 0 || more) next = Share(input + ahead, input_columns - ahead);
+            if (norm == Norm::Rms) {
+                const float2 with_itself = inputs.dot(inputs);
+                squares += lane_row() % 2 ? with_itself.y : with_itself.x;
+            }
+#pragma unroll 1
+            for (int tile = 0; tile < tiles; ++tile) {
+                ring.drain([&](int stage) {
+                    const float2 before = start > 0 && has_token ? partials[tile][warp] : float2{};
+                    const float2 sum = inputs.dot(Share(weight_row + stage, columns - start));
+                    if (has_token) partials[tile][warp] = {before.x + sum.x, before.y + sum.y};
+                });
+            }
         }
-        __syncwarp();
-        start += warps * SPAN;
-        if (start >= shape.depth) break;
-        copy_weights();
-        copy_inputs(ready);
-    }
+        if (norm == Norm::Rms && lane_pair() == lane_row() / 2) partial_squares[warp] = squares;
+        sync_multiplying_warps();
 
-    const auto partial_of = [](int warp) { return reinterpret_cast<Partial*>(shared + warp * WEIGHT_TILE); };
-    float *even = partial_of(warp)->sums[2 * lane_pair()], *odd = even + TILE_OUTPUTS;
-    even[lane_row()] = sums[0].x + sums[1].x, even[lane_row() + 8] = sums[0].z + sums[1].z;
-    odd[lane_row()] = sums[0].y + sums[1].y, odd[lane_row() + 8] = sums[0].w + sums[1].w;
-    // The diagonal of the inputs times themselves is their sums of squares.
-    if (norm == Norm::Rms && lane_pair() == lane_row() / 2) {
-        partial_of(warp)->squares[lane_row()] = lane_row() % 2 ? grams[0].y + grams[1].y : grams[0].x + grams[1].x;
-    }
-    __syncthreads();
-
-    if (token >= tokens) return;
-    float2 total = {};
-    float squares = 0;
+        if (warp < tiles && has_token) {
+            float2 total = {};
+            squares = 0;
 #pragma unroll
-    for (int w = 0; w < MOST_WARPS; ++w) {
-        const float2 part = w < warps ? reinterpret_cast<float2*>(partial_of(w)->sums[token])[pair] : float2{};
-        total = {total.x + part.x, total.y + part.y};
-        if (norm == Norm::Rms) squares += w < warps ? partial_of(w)->squares[token] : 0;
+            for (int w = 0; w < WARPS; ++w) {
+                total = {total.x + partials[warp][w].x, total.y + partials[warp][w].y};
+                if (norm == Norm::Rms) squares += partial_squares[w];
+            }
+            finish(normalise<norm>(total, squares, shape));
+        }
+        if (more) sync_multiplying_warps();
     }
-    finish(normalise<norm>(total, squares, shape));
 }
 
-// For many tokens, after cuBLAS has made the products. A block of MOST_WARPS warps, with a
-// float of shared memory for each, takes one token.
+// For many tokens, after cuBLAS has made the products. A block of WARPS warps takes one token.
 template <Norm norm, typename Epilogue>
 __device__ void finish_products(In<float> products, In<__nv_bfloat16> x, Product shape, Epilogue epilogue) {
-    constexpr int THREADS = MOST_WARPS * WARP, EACH = FINISH_OUTPUTS / 2 / THREADS;
-    float* partial_squares = reinterpret_cast<float*>(shared);
+    constexpr int THREADS = WARPS * WARP, EACH = FINISH_OUTPUTS / 2 / THREADS;
+    __shared__ float partial_squares[WARPS];
     launch_dependents();
     const Ready ready = wait();
 
@@ -143,7 +183,7 @@ __device__ void finish_products(In<float> products, In<__nv_bfloat16> x, Product
         partial_squares[threadIdx.x / WARP] = squares;
         __syncthreads();
         squares = 0;
-        for (int w = 0; w < MOST_WARPS; ++w) squares += partial_squares[w];
+        for (int w = 0; w < WARPS; ++w) squares += partial_squares[w];
     }
 #pragma unroll
     for (int i = 0; i < EACH; ++i) {

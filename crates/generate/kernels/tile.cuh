@@ -1,5 +1,4 @@
-// What projections and attention share: a warp copies a tile to its own part of shared memory,
-// with every load in flight at once, and multiplies it on the tensor cores.
+// What projections and attention share: copies to shared memory, and products on the tensor cores.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -11,7 +10,7 @@ constexpr int WARP = 32;
 // Values in one 16-byte copy. A tile's rows are padded by as many, which spreads them over the banks.
 constexpr int VECTOR = 8;
 
-extern __shared__ __align__(16) __nv_bfloat16 shared[];
+extern __shared__ __align__(128) __nv_bfloat16 shared[];
 
 __device__ inline int lane() { return threadIdx.x % WARP; }
 // In a 16 x 8 product, a lane holds the columns from 2 * lane_pair() of two rows:
@@ -21,19 +20,19 @@ __device__ inline int lane_pair() { return lane() % 4; }
 
 __device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Starts copying a vector, or zeros if it is not `present`.
-__device__ inline void start_copy(__nv_bfloat16* to, const __nv_bfloat16* from, bool present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(present ? 16 : 0)
-                 : "memory");
+// Makes the compiler work a value out here and keep it. Left alone, it works addresses out where
+// they are used, which is after the wait, when every instruction delays the next kernel.
+__device__ inline unsigned settled(unsigned value) { return __shfl_sync(~0u, value, lane()); }
+
+template <typename T>
+__device__ T* settled(T* in_shared_memory) {
+    return static_cast<T*>(__cvta_shared_to_generic(settled(shared_address(in_shared_memory))));
 }
 
-// The same for data that is read once, so that it does not push anything else out of L2.
-__device__ inline void start_streaming_copy(__nv_bfloat16* to, const __nv_bfloat16* from, bool present) {
-    unsigned long long policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(present ? 16 : 0), "l"(policy)
+// Starts copying a vector, or zeros if it is not `present`.
+__device__ inline void start_copy(__nv_bfloat16* to, const __nv_bfloat16* from, bool present = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(present ? 16 : 0)
                  : "memory");
 }
 
@@ -61,17 +60,18 @@ __device__ inline uint4 load_transposed_matrices(const __nv_bfloat16* row) {
     return m;
 }
 
-// Adds to `sum` the 16 x 8 dot products of 16 rows with 8 rows, over a depth of 32.
-// `near` and `far` are the two 16 x 16 halves of the first, and `other` is the second.
+// Adds to `sum` the 16 x 8 dot products of 16 rows with 8 rows, over a depth of 16.
+__device__ inline void multiply(float4& sum, uint4 rows, uint2 other) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
+        : "r"(rows.x), "r"(rows.y), "r"(rows.z), "r"(rows.w), "r"(other.x), "r"(other.y));
+}
+
+// The same over a depth of 32, of which `near` and `far` are the halves.
 __device__ inline void multiply(float4& sum, uint4 near, uint4 far, uint4 other) {
-    const auto mma = [&](uint4 a, unsigned b0, unsigned b1) {
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
-            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-    };
-    mma(near, other.x, other.y);
-    mma(far, other.z, other.w);
+    multiply(sum, near, {other.x, other.y});
+    multiply(sum, far, {other.z, other.w});
 }
 
 __device__ inline unsigned pack_pair(float low, float high) {

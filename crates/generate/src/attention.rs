@@ -2,16 +2,19 @@
 
 use crate::Shape;
 use crate::kernels::attention::{
-    BLOCK_DIMENSIONS, Kernels, PAGE, PARTIAL_EXTRA, TILE_QUERIES, VECTOR, WARP,
+    BLOCK_DIMENSIONS, Kernels, PAGE, PARTIAL_EXTRA, StepShape, TILE_QUERIES, VECTOR, WARP,
 };
 use cuda_replay::{Buffer, Device, LaunchConfig, Queue, Result, View, bf16};
 
 /// More blocks than this on one context cost more to merge than they save.
 const MOST_SPLITS: usize = 32;
 
-/// How many blocks run at once. Contexts are split only to fill that many.
-pub fn resident_blocks(device: &Device) -> usize {
-    2 * device.properties().multiprocessors as usize
+/// The fewest blocks of a step: one to a multiprocessor. Contexts are split only to fill that many.
+///
+/// Blocks with no work still hold their places. If they did not, later projections would land two
+/// to a multiprocessor on some and none on others, and each one's bandwidth is limited.
+pub fn least_blocks(device: &Device) -> usize {
+    device.properties().multiprocessors as usize
 }
 
 /// What a batch's tokens attend to.
@@ -67,9 +70,9 @@ impl Attention {
     ) -> Result<Buffer<bf16>> {
         let (k, heads, group) = (&self.kernels, self.key_value_heads, self.group as i32);
         let tokens = queries.len() / (heads * self.group * self.head_size);
-        let config = |tiles: usize, splits: usize| {
+        let config = |grid: (usize, usize)| {
             LaunchConfig::new(
-                (tiles as u32, heads as u32, splits as u32),
+                (grid.0 as u32, grid.1 as u32),
                 self.warps() as u32 * WARP as u32,
             )
             .shared_memory(self.shared_memory())
@@ -79,6 +82,13 @@ impl Attention {
             Context::Step { lengths, tables } => {
                 let pages = tables.len() / tokens;
                 let splits = self.splits(q.device(), tokens * heads, pages);
+                let blocks = (tokens * heads * splits).max(least_blocks(q.device()));
+                let shape = StepShape {
+                    heads: heads as i32,
+                    group,
+                    most_splits: splits as i32,
+                    table_width: pages as i32,
+                };
                 let tile = TILE_QUERIES as usize * (self.head_size + PARTIAL_EXTRA as usize);
                 let mut partials = q.alloc(if splits > 1 {
                     tokens * heads * splits * tile
@@ -95,13 +105,12 @@ impl Attention {
                     attend(
                         k,
                         q,
-                        config(tokens, splits),
+                        config((blocks, 1)),
                         lengths,
                         tables,
                         queries,
                         cache,
-                        group,
-                        pages as i32,
+                        shape,
                         &mut partials,
                         arrivals,
                         &mut attended,
@@ -120,7 +129,7 @@ impl Attention {
                     attend(
                         k,
                         q,
-                        config(tiles, 1),
+                        config((tiles, heads)),
                         table,
                         queries,
                         cache,
@@ -140,7 +149,7 @@ impl Attention {
         match pages.div_ceil(self.warps()) {
             ..=2 => 1,
             rounds => rounds
-                .min(resident_blocks(device) / contexts)
+                .min(least_blocks(device) / contexts)
                 .clamp(1, MOST_SPLITS),
         }
     }

@@ -30,7 +30,7 @@ impl Cache {
         let layers = (0..shape.layers)
             .map(|_| stream.alloc(values))
             .collect::<Result<_, _>>()?;
-        let arrivals = stream.zeros(attention::resident_blocks(stream.device()))?;
+        let arrivals = stream.zeros(attention::least_blocks(stream.device()))?;
         Ok(Self { layers, arrivals })
     }
 

@@ -28,15 +28,27 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn open(name: &str) -> Result<Self> {
-        let cache = Cache::from_env();
         let endpoint = env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        let agent = AgentBuilder::new()
+            .try_proxy_from_env(true)
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .timeout_read(Duration::from_secs(300))
+            .build();
+        let cache = Cache::from_env();
+        let token = env::var("HF_TOKEN").ok().or_else(|| cache.token());
+        Self::open_with(agent, &endpoint, token, &cache, name)
+    }
+
+    fn open_with(
+        agent: Agent,
+        endpoint: &str,
+        token: Option<String>,
+        cache: &Cache,
+        name: &str,
+    ) -> Result<Self> {
         let mut snapshot = Self {
-            agent: AgentBuilder::new()
-                .try_proxy_from_env(true)
-                .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-                .timeout_read(Duration::from_secs(300))
-                .build(),
-            token: env::var("HF_TOKEN").ok().or_else(|| cache.token()),
+            agent,
+            token,
             url: format!("{}/{name}/resolve", endpoint.trim_end_matches('/')),
             root: cache.path().join(Repo::model(name.into()).folder_name()),
             commit: "main".into(),
@@ -124,5 +136,70 @@ fn describe(error: ureq::Error) -> anyhow::Error {
             anyhow::anyhow!("{error}: check the name; a gated model needs HF_TOKEN")
         }
         _ => anyhow::anyhow!("{error}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::{BufRead, BufReader};
+    use std::net::TcpListener;
+    use std::thread;
+
+    /// Gives each reply to the request that it is paired with, in order, and then goes away.
+    fn serve(exchanges: &'static [(&str, &str)]) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        thread::spawn(move || {
+            for (request, reply) in exchanges {
+                let (mut socket, _) = listener.accept().unwrap();
+                let lines = BufReader::new(&socket).lines().map(Result::unwrap);
+                let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+                assert_eq!(head[0], format!("{request} HTTP/1.1"));
+                let reply = reply
+                    .replacen('\n', "\nConnection: close\n", 1)
+                    .replace('\n', "\r\n");
+                write!(socket, "HTTP/1.1 {reply}").unwrap();
+            }
+        });
+        endpoint
+    }
+
+    #[test]
+    fn only_whole_files_are_kept_and_nothing_is_asked_twice() -> Result<()> {
+        let endpoint = serve(&[
+            (
+                "HEAD /a/b/resolve/main/config.json",
+                "200 OK\nX-Repo-Commit: c0\n\n",
+            ),
+            ("GET /a/b/resolve/c0/absent", "404 Not Found\n\n"),
+            ("GET /a/b/resolve/c0/file", "401 Unauthorized\n\n"),
+            (
+                "GET /a/b/resolve/c0/file",
+                "200 OK\nContent-Length: 5\n\nwh",
+            ),
+            (
+                "GET /a/b/resolve/c0/file",
+                "200 OK\nContent-Length: 5\n\nwhole",
+            ),
+        ]);
+        let home = tempfile::tempdir()?;
+        let cache = Cache::new(home.path().into());
+        let open = || Snapshot::open_with(Agent::new(), &endpoint, None, &cache, "a/b");
+        let snapshot = open()?;
+        let file = snapshot.folder().join("file");
+        snapshot.download("absent")?;
+        assert!(
+            snapshot
+                .download("file")
+                .unwrap_err()
+                .to_string()
+                .contains("HF_TOKEN")
+        );
+        assert!(snapshot.download("file").is_err() && !file.exists());
+        snapshot.download("file")?;
+        assert_eq!(fs::read_to_string(&file)?, "whole");
+        assert_eq!(cache.model("a/b".into()).get("file"), Some(file));
+        open()?.download("absent")
     }
 }

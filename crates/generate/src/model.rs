@@ -43,7 +43,7 @@ impl Model {
         Ok(Self {
             weights: Weights::load(stream, &shape, tensors)?,
             frequencies: stream.upload(&shape.frequencies)?,
-            projector: Projector::new(&kernels, shape.epsilon)?,
+            projector: Projector::new(stream.device(), &kernels, shape.epsilon)?,
             attention: Attention::new(stream.device(), &shape)?,
             kernels,
             shape,

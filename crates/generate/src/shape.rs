@@ -68,7 +68,7 @@ impl Shape {
         let context = config.max_position_embeddings.unwrap_or(2048);
         for (name, value, multiple, most) in [
             ("vocab_size", config.vocab_size, 1, 1_000_000),
-            ("hidden_size", config.hidden_size, 16, 1 << 16),
+            ("hidden_size", config.hidden_size, 8, 1 << 16),
             ("intermediate_size", config.intermediate_size, 8, 1 << 18),
             ("num_hidden_layers", config.num_hidden_layers, 1, 1 << 10),
             ("num_attention_heads", query_heads, 1, 1 << 10),

@@ -1,6 +1,6 @@
 //! A model's weights on the device, packed as the projections read them.
 
-use crate::kernels::{layers::TILE_OUTPUTS, pack};
+use crate::kernels::{layers::STAGE_ROWS, pack};
 use crate::{Shape, Tensors, ensure_memory};
 use anyhow::{Result, bail};
 use cuda_replay::{Buffer, LaunchConfig, Stream, View, bf16};
@@ -120,7 +120,7 @@ impl Packer<'_> {
 
     fn matrix(&mut self, norm: Option<&str>, depth: usize, parts: &[Part]) -> Result<Matrix> {
         let rows: usize = parts.iter().map(|part| part.rows).sum();
-        let outputs = rows.next_multiple_of(TILE_OUTPUTS as usize);
+        let outputs = rows.next_multiple_of(STAGE_ROWS as usize);
         let mut values = self.stream.zeros(outputs * depth)?;
         let gains = norm.map(|name| self.upload(name, &[depth])).transpose()?;
         for part in parts {
