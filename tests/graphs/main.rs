@@ -5,7 +5,8 @@
 //!
 //! `CUDA_REPLAY_TEST_DIVISOR=100` makes the long tests 100 times shorter. Under compute-sanitizer,
 //! set it, give the tool `--report-api-errors no`, and pass `--skip control_ --skip flat --skip
-//! limits:: --skip scratch_memory`: the tool hides races, and has memory of its own.
+//! limits:: --skip scratch_memory --skip pipeline_stage`: the tool runs one kernel at a time, and
+//! has memory of its own.
 
 mod branches;
 mod checking;
