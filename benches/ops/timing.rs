@@ -1,12 +1,11 @@
 //! Inputs, the timing of one case, the floor, and the peers.
 
 use std::collections::HashMap;
-use std::process::{Command, Stdio};
 
 use cuda_replay::ops::Rows;
 use cuda_replay::{Buffer, Carried, Graph, LaunchConfig, Queue, Result, Stream};
 use serde_json::Value;
-use test_support::bench::{Bench, median_gpu_us};
+use test_support::bench::{Bench, median_gpu_us, python_lines};
 use test_support::kernels::ops;
 
 use crate::data::{Float, converted};
@@ -161,21 +160,10 @@ impl Results {
     }
 }
 
-/// The lines that peers.py prints, or none on a machine with no Python.
+/// The lines that peers.py prints.
 fn time_peers(cases: &[&str]) -> Vec<Value> {
     if cases.is_empty() {
         return Vec::new();
     }
-    let mut python = Command::new("python3");
-    python
-        .args(["-c", include_str!("peers.py")])
-        .args(cases)
-        .stderr(Stdio::inherit());
-    let printed = python
-        .output()
-        .map(|output| output.stdout)
-        .unwrap_or_default();
-    (String::from_utf8_lossy(&printed).lines())
-        .filter_map(|line| serde_json::from_str(line).ok())
-        .collect()
+    python_lines(include_str!("peers.py"), cases)
 }

@@ -2,6 +2,8 @@
 
 use cuda_replay::{Device, Result, Stream};
 use serde_json::Value;
+use std::ffi::OsStr;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 const WARM_UPS: usize = 3;
@@ -100,4 +102,20 @@ pub fn median_gpu_us(
         end.synchronize()?;
         Ok(end.elapsed_since(&start)?.as_secs_f64() * 1e6)
     })
+}
+
+/// The lines of JSON that a peer's script prints, or none on a machine with no Python.
+pub fn python_lines(script: &str, arguments: &[impl AsRef<OsStr>]) -> Vec<Value> {
+    let mut python = Command::new("python3");
+    python
+        .args(["-c", script])
+        .args(arguments)
+        .stderr(Stdio::inherit());
+    let printed = python
+        .output()
+        .map(|output| output.stdout)
+        .unwrap_or_default();
+    (String::from_utf8_lossy(&printed).lines())
+        .filter_map(|line| serde_json::from_str(line).ok())
+        .collect()
 }

@@ -8,9 +8,9 @@ use generate::{Engine, Job, Model, Shape, Tensors, Totals};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use safetensors::Dtype;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::ops::ControlFlow;
-use test_support::bench::Bench;
+use test_support::bench::{Bench, python_lines};
 
 /// Vocabulary, width, feed-forward width, layers, query heads, key/value heads.
 const SHAPES: [(&str, [usize; 6]); 3] = [
@@ -23,18 +23,15 @@ const STEPS: usize = 128;
 fn main() -> Result<()> {
     let bench = Bench::from_args()?;
     let stream = &mut Stream::new(bench.device())?;
-    for (
-        name,
-        [
+    for (name, sizes) in SHAPES {
+        let [
             vocabulary,
             width,
             feed_forward,
             layers,
             heads,
             key_value_heads,
-        ],
-    ) in SHAPES
-    {
+        ] = sizes;
         let name = format!("generate/{name}");
         if !bench.wants_group(&name) {
             continue;
@@ -46,12 +43,23 @@ fn main() -> Result<()> {
         }))?;
         let random = Random::new(stream)?;
         let model = Model::load(stream, shape, &random)?;
-        time_model(&bench, stream, &name, &model)?;
+        let peer = python_lines(
+            include_str!("llama_cpp.py"),
+            &sizes.map(|size| size.to_string()),
+        );
+        time_model(&bench, stream, &name, &model, &peer)?;
     }
     Ok(())
 }
 
-fn time_model(bench: &Bench, stream: &mut Stream, name: &str, model: &Model) -> Result<()> {
+fn time_model(
+    bench: &Bench,
+    stream: &mut Stream,
+    name: &str,
+    model: &Model,
+    peer: &[Value],
+) -> Result<()> {
+    let peer_us = |prompt: u32| peer.iter().find(|line| line["prompt"] == prompt)?["us"].as_f64();
     let mut step_us = |rows, prompt, mode| -> Result<f64> {
         let totals = median_run(stream, model, &jobs(rows, prompt, STEPS), mode)?;
         Ok(totals.decode_time.as_secs_f64() * 1e6 / STEPS as f64)
@@ -63,7 +71,7 @@ fn time_model(bench: &Bench, stream: &mut Stream, name: &str, model: &Model) -> 
             ("replay_us", step_us(1, 1, Mode::Replay)?),
             ("eager_us", step_us(1, 1, Mode::Eager)?),
         ];
-        bench.report_with(name, us, "llama.cpp", None, &more);
+        bench.report_with(name, us, "llama.cpp", peer_us(0), &more);
     }
     for (case, rows, prompt) in [
         ("context4096", 1, 4096),
@@ -91,7 +99,7 @@ fn time_model(bench: &Bench, stream: &mut Stream, name: &str, model: &Model) -> 
                 &case,
                 us,
                 "llama.cpp",
-                None,
+                peer_us(prompt),
                 &[("tokens_per_s", prompt as f64 * 1e6 / us)],
             );
         }
