@@ -16,7 +16,6 @@ pub struct RawGraph {
     raw: Handle<sys::CUgraph_st>,
     /// A conditional's body belongs to its node.
     owned: bool,
-    has_conditions: bool,
 }
 
 /// A node of a [`RawGraph`].
@@ -76,7 +75,6 @@ impl RawGraph {
             device: device.clone(),
             raw: Handle(raw),
             owned: true,
-            has_conditions: false,
         }
     }
 
@@ -142,11 +140,8 @@ impl RawGraph {
         let driver = self.device.bind()?;
         // SAFETY: the graph is live, and the call writes one handle.
         let raw = output(|raw| unsafe { driver.cuGraphInstantiateWithFlags(raw, self.raw(), 0) })?;
-        Ok(RawExec {
-            device: self.device.clone(),
-            raw: Handle(raw),
-            has_conditions: self.has_conditions,
-        })
+        let (device, raw) = (self.device.clone(), Handle(raw));
+        Ok(RawExec { device, raw })
     }
 
     /// # Safety
@@ -186,7 +181,6 @@ impl RawGraph {
     /// The handle for one conditional node of this graph.
     pub(crate) fn new_condition(&mut self, starts_true: bool) -> Result<u64> {
         let (driver, context) = (self.device.bind()?, self.device.raw_context());
-        self.has_conditions = true;
         // Without this flag the value at the start of a launch is undefined.
         let (value, flags) = (starts_true.into(), sys::CU_GRAPH_COND_ASSIGN_DEFAULT);
         // SAFETY: the graph is live, and the call writes one handle.
@@ -218,7 +212,6 @@ impl RawGraph {
             device: self.device.clone(),
             raw: Handle(raw),
             owned: false,
-            has_conditions: false,
         };
         Ok((node, bodies.iter().map(borrow).collect()))
     }
@@ -261,27 +254,12 @@ impl Dependency {
     }
 }
 
-/// Under compute-sanitizer, a running loop faults if its graph is destroyed. So that waits.
-fn retire(
-    device: &Device,
-    has_conditions: bool,
-    destroy: impl FnOnce(&'static sys::Driver) -> Result<()> + Send + 'static,
-) {
-    if has_conditions {
-        device.retire_when_idle(destroy);
-    } else {
-        device.retire(destroy);
-    }
-}
-
 impl Drop for RawGraph {
     fn drop(&mut self) {
         let raw = self.raw;
         if self.owned {
-            retire(&self.device, self.has_conditions, move |driver| {
-                // SAFETY: `self` owned the graph, and its instances do not need it.
-                Ok(unsafe { driver.cuGraphDestroy(raw.get()) }?)
-            });
+            // SAFETY: `self` owned the graph, and its instances do not need it.
+            (self.device).retire(move |driver| Ok(unsafe { driver.cuGraphDestroy(raw.get()) }?));
         }
     }
 }
@@ -292,14 +270,12 @@ impl fmt::Debug for RawGraph {
     }
 }
 
-/// An instance of a [`RawGraph`], ready to launch. It may be dropped while it runs; if it has a
-/// conditional node, that waits for the device.
+/// An instance of a [`RawGraph`], ready to launch. It may be dropped while it runs.
 #[derive(Debug)]
 #[doc(alias = "CUgraphExec")]
 pub struct RawExec {
     device: Device,
     raw: Handle<sys::CUgraphExec_st>,
-    has_conditions: bool,
 }
 
 impl RawExec {
@@ -354,9 +330,7 @@ static_assertions::assert_eq_size!(
 impl Drop for RawExec {
     fn drop(&mut self) {
         let raw = self.raw;
-        retire(&self.device, self.has_conditions, move |driver| {
-            // SAFETY: `self` owned the instance, and the driver keeps one that is running.
-            Ok(unsafe { driver.cuGraphExecDestroy(raw.get()) }?)
-        });
+        // SAFETY: `self` owned the instance, and the driver keeps one that is running.
+        (self.device).retire(move |driver| Ok(unsafe { driver.cuGraphExecDestroy(raw.get()) }?));
     }
 }

@@ -23,7 +23,7 @@ use phases::Arrangement;
 ///
 /// The closure does not run again, so it cannot change host state: it is `Fn`, over [`Carried`]
 /// device memory. The graph keeps no buffer alive. If one that it uses is dropped or replaced, the
-/// next launch is an error. Dropping a graph with temporaries or control flow waits for the device.
+/// next launch is an error. Dropping a graph that has temporaries waits for the device.
 ///
 /// ```no_run
 /// use cuda_replay::{Device, Graph, Stream};
