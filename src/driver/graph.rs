@@ -292,12 +292,14 @@ impl RawExec {
     #[inline]
     #[doc(alias = "cuGraphLaunch")]
     pub unsafe fn launch(&self, stream: &mut Stream) -> Result<()> {
+        let _launching = self.device.graph_launches().read();
         // SAFETY: both handles are live, and the caller vouches for the rest.
         Ok(unsafe { self.device.bind()?.cuGraphLaunch(self.raw(), stream.raw()) }?)
     }
 
     /// Does now what the first launch would, so that a lack of memory shows here.
     pub(crate) fn upload(&mut self, stream: &mut Stream) -> Result<()> {
+        let _launching = self.device.graph_launches().read();
         // SAFETY: both handles are live, and nothing runs.
         Ok(unsafe { self.device.bind()?.cuGraphUpload(self.raw(), stream.raw()) }?)
     }
@@ -329,8 +331,11 @@ static_assertions::assert_eq_size!(
 
 impl Drop for RawExec {
     fn drop(&mut self) {
-        let raw = self.raw;
-        // SAFETY: `self` owned the instance, and the driver keeps one that is running.
-        (self.device).retire(move |driver| Ok(unsafe { driver.cuGraphExecDestroy(raw.get()) }?));
+        let (raw, device) = (self.raw, self.device.clone());
+        self.device.retire(move |driver| {
+            let _alone = device.graph_launches().write();
+            // SAFETY: `self` owned the instance, and the driver keeps one that is running.
+            Ok(unsafe { driver.cuGraphExecDestroy(raw.get()) }?)
+        });
     }
 }
