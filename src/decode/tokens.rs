@@ -49,7 +49,7 @@ struct Mailbox {
 
 impl Mailbox {
     fn lock(&self) -> MutexGuard<'_, Mail> {
-        self.mail.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::driver::lock(&self.mail)
     }
 
     fn deliver(&self, change: impl FnOnce(&mut Mail)) {

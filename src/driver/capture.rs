@@ -102,9 +102,8 @@ impl Device {
         struct Lent<'a>(&'a Device, super::Handle<sys::CUstream_st>);
         impl Drop for Lent<'_> {
             fn drop(&mut self) {
-                let raw = self.1;
                 // SAFETY: the loan is over.
-                (self.0).retire(move |driver| Ok(unsafe { driver.cuStreamDestroy_v2(raw.get()) }?));
+                unsafe { stream::destroy(self.0, self.1) };
             }
         }
         let lent = Lent(self, stream::create(self)?);

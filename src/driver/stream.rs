@@ -225,6 +225,13 @@ pub(super) fn create(device: &Device) -> Result<Handle<sys::CUstream_st>> {
     output(|raw| unsafe { driver.cuStreamCreate(raw, flags.0 as _) }).map(Handle)
 }
 
+/// # Safety
+/// `raw` came from [`create`], and is not used again.
+pub(super) unsafe fn destroy(device: &Device, raw: Handle<sys::CUstream_st>) {
+    // SAFETY: passed on.
+    device.retire(move |driver| Ok(unsafe { driver.cuStreamDestroy_v2(raw.get()) }?));
+}
+
 impl Drop for Stream {
     fn drop(&mut self) {
         if let Err(error) = self.synchronize().or_else(|_| self.device.synchronize()) {
@@ -237,10 +244,8 @@ impl Drop for Stream {
             (self.device).retire(move |_| heap.trim(|| device.synchronize()));
         }
         if self.owned {
-            let raw = self.raw;
             // SAFETY: nothing can reach the stream any more.
-            (self.device)
-                .retire(move |driver| Ok(unsafe { driver.cuStreamDestroy_v2(raw.get()) }?));
+            unsafe { destroy(&self.device, self.raw) };
         }
     }
 }
