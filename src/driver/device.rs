@@ -174,7 +174,7 @@ impl Device {
     }
 
     /// Shared for a graph's launch, and exclusive for an instance's destruction. With driver 580,
-    /// `cuGraphExecDestroy` has been seen to hang while another thread was in `cuGraphLaunch`.
+    /// destroying one that has conditional nodes can hang while another thread launches a graph.
     pub(super) fn graph_launches(&self) -> &RwLock<()> {
         &self.0.graph_launches
     }
