@@ -79,19 +79,21 @@ cuda_replay::carried! {
     struct Bare {
         sampler: Sampler,
         draws: Buffer<Draw>,
-        steps: Buffer<u32>,
+        tokens: Buffer<i32>,
+        positions: Buffer<i32>,
         go: Condition,
     }
 }
 
-/// A device loop that samples and counts, and neither streams nor can be cancelled.
+/// A device loop that samples and feeds the tokens back, and neither streams nor can be cancelled.
 fn bare_step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result<f64> {
     let kernels = Kernels::load(stream.device())?;
     let logits = stream.zeros::<f32>(rows * VOCABULARY)?;
     let mut bare = Bare {
         sampler: Sampler::new(stream, rows, VOCABULARY)?,
         draws: stream.zeros(rows)?,
-        steps: stream.zeros(1)?,
+        tokens: stream.zeros(rows)?,
+        positions: stream.zeros(rows)?,
         go: Condition::new(stream, 1)?,
     };
     for row in 0..rows {
@@ -107,13 +109,15 @@ fn bare_step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result
             |q, bare| {
                 bare.sampler
                     .sample(q, Rows::new(logits.view(), VOCABULARY)?, &mut bare.draws)?;
-                // SAFETY: one thread, and one element in each.
+                // SAFETY: a thread for each row, and an element for each row.
                 unsafe {
-                    kernels.count_steps(
+                    kernels.feed_back(
                         q,
-                        LaunchConfig::new(1, 1),
-                        STEPS as u32,
-                        &mut bare.steps,
+                        LaunchConfig::new(1, rows as u32),
+                        STEPS as i32,
+                        bare.draws.view().cast()?,
+                        &mut bare.tokens,
+                        &mut bare.positions,
                         bare.go.flag_mut(),
                     )
                 }

@@ -39,9 +39,15 @@ extern "C" __global__ void toy_forward(Toy toy, In<unsigned> tokens, In<int> pos
     }
 }
 
-// The least that a loop needs to end: the baseline for the cost of streaming and cancelling.
-extern "C" __global__ void count_steps(unsigned limit, Out<unsigned> steps, Out<unsigned> go) {
+// The least that a loop needs to feed its draws back and to end, with a thread for each row: the
+// baseline for the cost of streaming and cancelling.
+extern "C" __global__ void feed_back(int limit, In<int> draws, Out<int> tokens, Out<int> positions,
+                                     Out<unsigned> go) {
     launch_dependents();
     const Ready ready = wait();
-    *go.data(ready) = ++*steps.data(ready) % limit != 0;
+    const int row = threadIdx.x, draw = draws.data(ready)[row];
+    const int position = ++positions.data(ready)[row];
+    tokens.data(ready)[row] = draw;
+    const bool ends = __syncthreads_or(draw < 0 || position % limit == 0);
+    if (row == 0) *go.data(ready) = !ends;
 }
