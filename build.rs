@@ -30,9 +30,25 @@ fn build() -> Result<(), Box<dyn Error>> {
         None => generate(&out)?,
     });
     if env::var_os("CARGO_FEATURE_KERNELS").is_some() {
-        Kernels::new().folder("kernels").try_compile()?;
+        compile_kernels()?;
     }
     Ok(())
+}
+
+/// Selection is exact only with subnormals and IEEE division. Asking for both overrides a
+/// `--use_fast_math` in the environment, but nvcc lets an appended flag of the same name win.
+fn compile_kernels() -> Result<(), Box<dyn Error>> {
+    let appended = env::var("NVCC_APPEND_FLAGS").unwrap_or_default();
+    if let Some(flag) = ["-ftz", "-prec-div"]
+        .iter()
+        .find(|flag| appended.contains(**flag))
+    {
+        let advice = "cuda-replay's kernels set it themselves; put it in NVCC_PREPEND_FLAGS";
+        return Err(format!("NVCC_APPEND_FLAGS has {flag}, but {advice}").into());
+    }
+    let mut kernels = Kernels::new();
+    kernels.flag("-ftz=false").flag("-prec-div=true");
+    Ok(kernels.folder("kernels").try_compile()?)
 }
 
 fn generate(out: &Path) -> Result<Version, Box<dyn Error>> {

@@ -47,15 +47,15 @@ __device__ __forceinline__ Rank Chooser::operator()(const Row& row) const {
     Rank limit = 0;
     if (k != 0) {
         TopK top_k(row, k, cluster, shared.top_k, paths);
-        if (top_k.top() == -INFINITY) return once(none);
         if (k <= MAX_SHORTLIST) {
             const bool holds_tokens =
                 Cluster::block() == 0 && warp::index() * Shortlist::PER_WARP < k;
-            const Rank* ranks = gather(top_k, k, cluster, [&] {
+            const unsigned* indices = gather(top_k, k, cluster, [&] {
                 if (holds_tokens) fractions.prepare();
             });
             if (!holds_tokens) return 0;
-            Shortlist tokens(ranks, k, top_k.top(), settings.scale, cluster);
+            Shortlist tokens(row, indices, k, settings.scale, cluster);
+            if (tokens.top() == -INFINITY) return once(none);
             return once(draw_filtered(tokens, 0, settings, fractions, paths));
         }
         limit = top_k.limit();
@@ -107,8 +107,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     int slot = blockIdx.y;
     if (!slots.empty()) {
         slot = slots.data(ready)[blockIdx.y];
+        const bool is_shared = is_taken(slots.data(ready), slot);
         if (slot < 0) return;
-        if (size_t(slot) >= settings.size() || is_taken(slots.data(ready), slot)) {
+        if (size_t(slot) >= settings.size() || is_shared) {
             if (Cluster::is_first_thread()) result = BAD_SLOT;
             return;
         }

@@ -52,23 +52,24 @@ __device__ __forceinline__ void write_logprobs(const Row& row, int token, unsign
     };
     if (Cluster::is_first_thread()) {
         const bool is_token = unsigned(token) < row.length();
-        entries[0] = entry(token, is_token ? row.load(token / PACK).get(token % PACK) : -INFINITY);
+        entries[0] = entry(token, is_token ? row.element(token) : -INFINITY);
     }
     if (top == 0) return;
 
     __syncthreads();
     const unsigned k = min(top, row.length());
     TopK likeliest(row, k, cluster, shared.top_k, nullptr);
-    const Rank* ranks = gather(likeliest, k, cluster, [] {});
-    if (Cluster::block() != 0 || threadIdx.x >= top) return;
-    if (threadIdx.x >= k) {
-        entries[1 + threadIdx.x] = entry(-1, -INFINITY);
-        return;
-    }
-    const Rank own = ranks[threadIdx.x];
+    const unsigned* indices = gather(likeliest, k, cluster, [] {});
+    if (Cluster::block() != 0 || warp::index() != 0) return;
+    static_assert(MAX_TOP_LOGPROBS <= LANES);
+    const Rank own = threadIdx.x < k ? row.rank_at(indices[threadIdx.x]) : 0;
     unsigned ahead = 0;
-    for (unsigned i = 0; i < k; ++i) ahead += ranks[i] > own;
-    entries[1 + ahead] = entry(index_in(own), value_in(own));
+    for (unsigned i = 0; i < k; ++i) ahead += warp::from_lane(i, own) > own;
+    if (threadIdx.x < k) {
+        entries[1 + ahead] = entry(index_in(own), value_in(own));
+    } else if (threadIdx.x < top) {
+        entries[1 + threadIdx.x] = entry(-1, -INFINITY);
+    }
 }
 
 }  // namespace
@@ -116,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
     with_row(scores.data(ready), layout, start.slice, [&](const auto& row) {
         TopK(row, k, cluster, shared.top_k, paths.empty() ? nullptr : paths.data(ready))
-            .for_each([&](unsigned at, Key, unsigned index) { out[at] = mapped(index); });
+            .for_each([&](unsigned at, unsigned index) { out[at] = mapped(index); });
     });
 }
 

@@ -7,15 +7,14 @@
 namespace cuda_replay {
 
 constexpr unsigned MAX_SHORTLIST = 1024;
-static_assert(MAX_SHORTLIST * sizeof(Rank) <= INBOX_BYTES);
+static_assert(MAX_SHORTLIST * sizeof(unsigned) <= INBOX_BYTES);
 
-// Sends the k to the cluster's first block, in index order. No exchange may follow.
+// Sends the indices of the k to the cluster's first block, in order. No exchange may follow.
 template <typename Row, typename Meanwhile>
-__device__ __forceinline__ const Rank* gather(TopK<Row>& top_k, unsigned k, Cluster& cluster,
-                                              Meanwhile meanwhile) {
-    return cluster.exchange<Rank>(Cluster::block() == 0 ? k : 0, [&](auto send) {
-        top_k.for_each(
-            [&](unsigned at, Key key, unsigned index) { send(0, at, rank_of(key, index)); });
+__device__ __forceinline__ const unsigned* gather(TopK<Row>& top_k, unsigned k, Cluster& cluster,
+                                                  Meanwhile meanwhile) {
+    return cluster.exchange<unsigned>(Cluster::block() == 0 ? k : 0, [&](auto send) {
+        top_k.for_each([&](unsigned at, unsigned index) { send(0, at, index); });
         meanwhile();
     });
 }
@@ -24,17 +23,27 @@ __device__ __forceinline__ const Rank* gather(TopK<Row>& top_k, unsigned k, Clus
 class Shortlist {
   public:
     static constexpr unsigned PROPOSALS = 1;
-    static constexpr unsigned PER_THREAD = MAX_SHORTLIST / THREADS;
+    static constexpr unsigned PER_THREAD = 2;
+    static_assert(PER_THREAD * THREADS == MAX_SHORTLIST);
     static constexpr unsigned PER_WARP = PER_THREAD * LANES;
 
-    __device__ __forceinline__ Shortlist(const Rank* ranks, unsigned count, float top, float scale,
-                                         Cluster& cluster)
-        : all_(ranks), cluster_(cluster), warps_(divide_up(count, PER_WARP)), top_(top) {
+    template <typename Row>
+    __device__ __forceinline__ Shortlist(const Row& row, const unsigned* indices, unsigned count,
+                                         float scale, Cluster& cluster)
+        : cluster_(cluster), warps_(divide_up(count, PER_WARP)) {
+        Key top = 0;
 #pragma unroll
         for (unsigned i = 0; i < PER_THREAD; ++i) {
             const unsigned at = PER_THREAD * threadIdx.x + i;
-            ranks_[i] = at < count ? ranks[at] : 0;
-            weights_[i] = at < count ? weight_of(value_in(ranks_[i]), top, scale) : 0;
+            const Rank rank = row.rank_at(indices[min(at, count - 1)]);
+            ranks_[i] = at < count ? rank : 0;
+            top = max(top, key_in(ranks_[i]));
+        }
+        top = warp::max(top);
+        top_ = value_of(warps_ > 1 ? warp::max(cluster.from_each_warp(top, warps_)) : top);
+#pragma unroll
+        for (unsigned i = 0; i < PER_THREAD; ++i) {
+            weights_[i] = ranks_[i] ? weight_of(value_in(ranks_[i]), top_, scale) : 0;
         }
         add_up();
     }
@@ -58,14 +67,14 @@ class Shortlist {
     __device__ __forceinline__ void propose(Fraction fraction, Rank (&proposals)[1]) {
         Part part{0, fraction(0)};
         if (warps_ > 1) part = pick_lane<WARPS>(warp_weight_, part.fraction);
-        unsigned at = 0;
+        Rank token = 0;
         if (part.index == warp::index()) {
-            const Item token = pick_item(weights_, part.fraction);
-            at = warp::from_lane(token.lane, PER_THREAD * threadIdx.x + token.index);
+            const Item item = pick_item(weights_, part.fraction);
+            token = warp::from_lane(item.lane, item.index ? ranks_[1] : ranks_[0]);
         }
-        proposals[0] =
-            all_[warps_ > 1 ? warp::from_lane(part.index, cluster_.from_each_warp(at, warps_))
-                            : at];
+        proposals[0] = warps_ > 1
+                           ? warp::from_lane(part.index, cluster_.from_each_warp(token, warps_))
+                           : token;
     }
 
   private:
@@ -79,7 +88,6 @@ class Shortlist {
         mass_ = warp::sum<WARPS>(warp_weight_);
     }
 
-    const Rank* all_;
     Cluster& cluster_;
     unsigned warps_;
     float top_;

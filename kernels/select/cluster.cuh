@@ -13,7 +13,7 @@ class Cluster {
     struct Shared {
         uint4 inboxes[2][INBOX_BYTES / sizeof(uint4)];
         uint4 partials[WARPS];
-        unsigned warp_sums[2][WARPS];
+        uint64_t warp_values[2][WARPS];
         uint64_t barriers[2];
     };
 
@@ -27,6 +27,7 @@ class Cluster {
     }
 
     __device__ static unsigned size() { return ptx::HAS_CLUSTERS ? gridDim.x : 1; }
+    __device__ static unsigned size_bits() { return __popc(size() - 1); }
     __device__ static unsigned block() { return ptx::HAS_CLUSTERS ? blockIdx.x : 0; }
     __device__ static bool is_first_thread() { return block() == 0 && threadIdx.x == 0; }
 
@@ -76,9 +77,9 @@ class Cluster {
 
     // Synchronises the block's first `warps`, or all of it. Lane i gets the value of warp i %
     // WARPS, or 0 if that is not one of them.
-    __device__ __forceinline__ unsigned from_each_warp(unsigned value_in_last_lane,
-                                                       unsigned warps = WARPS) {
-        unsigned* values = shared_.warp_sums[block_steps_++ % 2];
+    template <typename T>
+    __device__ __forceinline__ T from_each_warp(T value_in_last_lane, unsigned warps = WARPS) {
+        T* values = reinterpret_cast<T*>(shared_.warp_values[block_steps_++ % 2]);
         if (warp::lane() == LANES - 1) values[warp::index()] = value_in_last_lane;
         if (warps == WARPS) {
             __syncthreads();

@@ -13,7 +13,8 @@ __device__ __forceinline__ float nan_as_lowest(float x) { return fmaxf(x, -INFIN
 using Key = uint32_t;
 
 constexpr Key ZERO_KEY = 0x80000000;
-constexpr Key LOWEST_KEY = 0x00800000;  // of -inf
+constexpr Key LOWEST_KEY = 0x00800000;   // of -inf
+constexpr Key HIGHEST_KEY = 0xff800000;  // of +inf
 
 __device__ __forceinline__ Key key_of(float not_nan) {
     const uint32_t bits = __float_as_uint(not_nan);
@@ -23,6 +24,29 @@ __device__ __forceinline__ Key key_of(float not_nan) {
 __device__ __forceinline__ float value_of(Key key) {
     return __uint_as_float(key < ZERO_KEY ? 0 - key : key ^ ZERO_KEY);
 }
+
+// Tests values against a key.
+class Floor {
+  public:
+    __device__ explicit Floor(Key key)
+        : just_below_(value_of(key - 1)), always_(key == LOWEST_KEY ? ~0u : 0) {}
+
+    // Bit i says whether value i reaches it. Subtraction has twice the throughput of comparison,
+    // and leaves the sign of a NaN clear.
+    template <unsigned N>
+    __device__ __forceinline__ unsigned mask(const float (&values)[N]) const {
+        unsigned mask = 0;
+#pragma unroll
+        for (unsigned i = N; i-- > 0;) {
+            mask = __funnelshift_l(__float_as_uint(__fsub_rn(just_below_, values[i])), mask, 1);
+        }
+        return mask | (always_ & ((1u << N) - 1));
+    }
+
+  private:
+    float just_below_;
+    unsigned always_;
+};
 
 // An element's place in its row: the greater rank is ahead. 0 stands for no element.
 using Rank = uint64_t;

@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 
 #include "order.cuh"
+#include "ptx.cuh"
 #include "tuning.cuh"
 
 namespace cuda_replay {
@@ -21,6 +22,11 @@ struct Pack {
         return nan_as_lowest(fmaxf(fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3])),
                                    fmaxf(fmaxf(v[4], v[5]), fmaxf(v[6], v[7]))));
     }
+
+    struct Parts;
+
+    // The maximum, and a pack of -inf and then the other elements.
+    __device__ __forceinline__ Parts without_max() const;
 
     __device__ __forceinline__ float sum() const {
         const float* v = values;
@@ -41,9 +47,33 @@ struct Pack {
     }
 };
 
+struct Pack::Parts {
+    float max;
+    Pack rest;
+};
+
+__device__ __forceinline__ Pack::Parts Pack::without_max() const {
+    Pack rest = *this;
+#pragma unroll
+    for (unsigned apart = PACK / 2; apart > 0; apart /= 2) {
+#pragma unroll
+        for (unsigned i = 0; i < apart; ++i) {
+            const float a = rest.values[i], b = rest.values[i + apart];
+            rest.values[i] = fmaxf(a, b), rest.values[i + apart] = ptx::min_or_nan(a, b);
+        }
+    }
+    const float max = nan_as_lowest(rest.values[0]);
+    rest.values[0] = -INFINITY;
+    return {max, rest};
+}
+
 // A pack of f32 as it is stored.
 struct Floats {
     uint4 low, high;
+
+    __device__ static float element(const void* row, unsigned index, unsigned) {
+        return static_cast<const float*>(row)[index];
+    }
 
     __device__ __forceinline__ Pack unpack(unsigned) const {
         const auto f = [](uint32_t bits) { return __uint_as_float(bits); };
@@ -55,6 +85,10 @@ struct Floats {
 // A pack of bf16 or f16 as it is stored.
 struct Halves {
     uint4 pairs;
+
+    __device__ static float element(const void* row, unsigned index, unsigned format) {
+        return Halves{{static_cast<const uint16_t*>(row)[index]}}.unpack(format).values[0];
+    }
 
     __device__ __forceinline__ Pack unpack(unsigned format) const {
         const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};

@@ -5,9 +5,9 @@
 
 namespace cuda_replay {
 
-// Blocks of a top-k.
-constexpr unsigned PATH_RAISED_FLOOR = 0;
-constexpr unsigned PATH_OVERFLOWED = 1;
+// Extra histograms of a top-k, and rows whose k-th was one of very many equal elements.
+constexpr unsigned PATH_RECOUNTED = 0;
+constexpr unsigned PATH_FLOODED = 1;
 constexpr unsigned SELECT_PATHS = 2;
 
 // Rows of the sampler, and their rounds of proposals that all failed.

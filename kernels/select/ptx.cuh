@@ -8,13 +8,42 @@ namespace cuda_replay::ptx {
 template <typename T>
 __device__ __forceinline__ T& dynamic_shared() {
     extern __shared__ uint4 memory[];
-    return *reinterpret_cast<T*>(memory);
+    // Otherwise the address is worked out again at many uses, from a slow special register.
+    uint32_t address = __cvta_generic_to_shared(memory);
+    asm volatile("" : "+r"(address));
+    return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // Within two units in the last place, and 0 below 2^-126.
 __device__ __forceinline__ float exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+// Within one unit in the last place, for `x` from 2^-126 to 2^126.
+__device__ __forceinline__ float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// NaN if either is, where fminf gives the other.
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+// Takes 1 from `count` if `a` is less than the number with these halves.
+__device__ __forceinline__ void subtract_if_less(unsigned& count, uint64_t a, uint32_t low,
+                                                 uint32_t high) {
+    asm("{ .reg .u32 t; sub.cc.u32 t, %1, %3; subc.cc.u32 t, %2, %4; subc.u32 %0, %0, 0; }"
+        : "+r"(count)
+        : "r"(uint32_t(a)), "r"(uint32_t(a >> 32)), "r"(low), "r"(high));
+}
+
+// a * b + c, rounded down and held between 0 and 1. NaN gives 0.
+__device__ __forceinline__ float saturating_fma_down(float a, float b, float c) {
+    asm("fma.rm.sat.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
+    return a;
 }
 
 // Has `value` computed by this point, rather than where it is next used.
@@ -94,6 +123,14 @@ __device__ __forceinline__ void wait_for_phase(uint64_t* barrier, unsigned parit
 }
 
 // Stores to `block`'s copy of `place`, and counts the bytes on its copy of `barrier`.
+__device__ __forceinline__ void store_in(unsigned block, uint32_t* place, uint32_t value,
+                                         uint64_t* barrier) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                     address_in(block, place)),
+                 "r"(value), "r"(address_in(block, barrier))
+                 : "memory");
+}
+
 __device__ __forceinline__ void store_in(unsigned block, uint64_t* place, uint64_t value,
                                          uint64_t* barrier) {
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(

@@ -25,21 +25,21 @@ struct Slice {
 
     __device__ __forceinline__ explicit Slice(unsigned row_length)
         : length(row_length), tiles_per_stripe(divide_up(row_length, TILE * STRIPES)) {
-        tiles = share_of(divide_up(length, TILE), Cluster::block());
-        whole_tiles = whole_tiles_of(Cluster::block());
+        tiles = tiles_of(Cluster::block());
+        whole_tiles = share_of(length / TILE, Cluster::block());
         first_pack = Cluster::block() * tiles_per_block() * LANES;
         own_pack = first_pack + warp::lane();
         ptx::settle(tiles), ptx::settle(whole_tiles), ptx::settle(own_pack);
         own_tile = warp::from_lane(0, warp::index());
     }
 
-    __device__ static unsigned stripes() { return STRIPES >> __popc(Cluster::size() - 1); }
+    __device__ static unsigned stripes() { return STRIPES >> Cluster::size_bits(); }
     __device__ unsigned tiles_per_block() const { return tiles_per_stripe * stripes(); }
     __device__ unsigned packs() const { return tiles * LANES; }
 
-    // How many tiles of a block's slice the row fills: none, for a block past the cluster.
-    __device__ unsigned whole_tiles_of(unsigned block) const {
-        return share_of(length / TILE, block);
+    // None, for a block past the cluster.
+    __device__ unsigned tiles_of(unsigned block) const {
+        return share_of(divide_up(length, TILE), block);
     }
 
     // This lane's pack in a tile. Tiles count from the slice's start, and packs from the row's.
@@ -73,9 +73,14 @@ class Row {
         return reader_.fetch(within(index), length());
     }
 
-    // The pack may hold NaN. What lies past the row's end reads as -inf.
+    // The pack may hold NaN, and anything past the row's end.
+    __device__ __forceinline__ Pack decode_unchecked(unsigned index, const Fetched& fetched) const {
+        return reader_.decode(within(index), fetched);
+    }
+
+    // What lies past the row's end reads as -inf.
     __device__ __forceinline__ Pack decode(unsigned index, const Fetched& fetched) const {
-        Pack pack = reader_.decode(within(index), fetched);
+        Pack pack = decode_unchecked(index, fetched);
         if (__builtin_expect(index >= length() / PACK, false)) {
 #pragma unroll
             for (unsigned i = 0; i < PACK; ++i) {
@@ -89,21 +94,30 @@ class Row {
         return decode(index, fetch(index));
     }
 
+    // Never NaN.
+    __device__ __forceinline__ float element(unsigned index) const {
+        if constexpr (Reader::IS_PLAIN) {
+            return nan_as_lowest(Fetched::element(reader_.data, index, reader_.format));
+        }
+        return nan_as_lowest(load(index / PACK).get(index % PACK));
+    }
+
+    __device__ __forceinline__ Rank rank_at(unsigned index) const {
+        return rank_of(key_of(element(index)), index);
+    }
+
     // Calls `visit(tile, pack)` on whole warps, for each tile of the slice. Warps take them in
-    // turn. A plain row has up to `DEEPEST` packs in flight.
-    template <unsigned DEEPEST = DEPTH, typename Visit>
+    // turn.
+    template <typename Visit>
     __device__ __forceinline__ void sweep(Visit visit) const {
         const auto all = [](unsigned) { return true; };
         unsigned tile = slice_.own_tile;
         if constexpr (Reader::IS_PLAIN) {
 #pragma unroll 1
-            for (; tile + (DEEPEST - 1) * WARPS < slice_.whole_tiles; tile += DEEPEST * WARPS) {
-                stream<DEEPEST>(tile, visit);
+            for (; tile + (DEPTH - 1) * WARPS < slice_.whole_tiles; tile += DEPTH * WARPS) {
+                stream<DEPTH>(tile, visit);
             }
-            if (DEEPEST > DEPTH && tile + (DEPTH - 1) * WARPS < slice_.whole_tiles) {
-                stream<DEPTH>(tile, visit), tile += DEPTH * WARPS;
-            }
-            static_assert(DEPTH == 4 && DEEPEST <= 2 * DEPTH);
+            static_assert(DEPTH == 4);
             if (tile + 2 * WARPS < slice_.whole_tiles) {
                 stream<3>(tile, visit), tile += 3 * WARPS;
             } else if (tile + WARPS < slice_.whole_tiles) {
@@ -111,6 +125,42 @@ class Row {
             }
         }
         sweep_from<Reader::IS_PLAIN ? 1 : DEPTH>(tile, all, visit);
+    }
+
+    // The same, once the whole block has called `prepare` with the first loads in flight. Each load
+    // starts as the one `N` before it is used, so that little is left to do when the last arrives.
+    template <unsigned N, typename Prepare, typename Visit>
+    __device__ __forceinline__ void sweep_after(Prepare prepare, Visit visit) const {
+        Fetched fetched[N] = {};
+        const auto start = [&](unsigned j, unsigned tile) {
+            if (tile < slice_.tiles) fetched[j] = fetch(slice_.pack_in(tile));
+        };
+        unsigned tile = slice_.own_tile;
+#pragma unroll
+        for (unsigned j = 0; j < N; ++j) start(j, tile + j * WARPS);
+        prepare();
+        if constexpr (Reader::IS_PLAIN) {
+            const Fetched* next =
+                reinterpret_cast<const Fetched*>(reader_.data) + slice_.pack_in(tile);
+#pragma unroll 1
+            while (tile + (2 * N - 1) * WARPS < slice_.whole_tiles) {
+                next += N * THREADS;
+#pragma unroll
+                for (unsigned j = 0; j < N; ++j, tile += WARPS) {
+                    visit(tile, fetched[j].unpack(reader_.format));
+                    fetched[j] = next[j * THREADS];
+                }
+            }
+        }
+#pragma unroll 1
+        while (true) {
+#pragma unroll
+            for (unsigned j = 0; j < N; ++j, tile += WARPS) {
+                if (tile >= slice_.tiles) return;
+                visit(tile, decode(slice_.pack_in(tile), fetched[j]));
+                start(j, tile + N * WARPS);
+            }
+        }
     }
 
     // The same for the tiles that `wanted(tile)` accepts, with `N` in flight.

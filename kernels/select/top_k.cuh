@@ -1,339 +1,235 @@
 // The exact first k elements of a row, from one read of it.
 //
-// 1. Survey. Each block reads its slice and keeps two kinds of maxima: of short spans, in shared
-//    memory, and of the elements that fall to each of a thread's registers. If each of w warps has
-//    k / w register maxima that reach some key, then k elements reach it. That key is the floor.
-// 2. List. Only spans that reach the floor are read again. Their elements that reach it are listed
-//    in index order, so ties need no sorting.
-// 3. Narrow. Histograms of the lists, summed over the cluster, close in on the k-th key. A block
-//    whose list overflowed counts its whole slice instead, which is slower and as exact.
+// 1. Survey. Each block reads its slice. It counts the elements into bins that a probe has placed
+//    around the k-th, and keeps the maxima of short spans. The cluster's sums give the k-th's bin.
+//    If that bin is crowded, it is divided and counted again.
+// 2. Mark. Only spans that reach the bin are read again. Elements above it are marked, and those in
+//    it are ranked against each other for the places that are left.
+// 3. The marks are read out in order.
 #pragma once
 
-#include "compaction.cuh"
-#include "maxima.cuh"
+#include "bins.cuh"
+#include "bracket.cuh"
+#include "marks.cuh"
 #include "paths.cuh"
-#include "row.cuh"
+#include "spans.cuh"
 
 namespace cuda_replay {
 
-template <unsigned N>
-struct Constant {
-    static constexpr unsigned VALUE = N;
-};
-
 struct TopKShared {
-    alignas(16) unsigned histograms[2][BINS];
-    float values[MAX_CANDIDATES];
-    unsigned indices[MAX_CANDIDATES];
-    uint16_t open_spans[MAX_CANDIDATES];
-    // The launch provides only as many as the slice needs.
-    alignas(16) float span_maxima[MAX_SPANS + MAX_SPANS / 8];
+    ProbeShared probe;
+    BracketShared bracket;
+    unsigned last_tie;
+    Marks marks;
+    Worklist worklist;
+    SpansShared spans;
 };
 
+// Every thread of the cluster makes the same calls.
 template <typename Row>
 class TopK {
   public:
-    // Finds the cut. `k` is from 1 to the row's length, and `paths` may be null.
+    // Finds the k-th. `k` is from 1 to the row's length, and `paths` may be null.
     __device__ __forceinline__ TopK(const Row& row, unsigned k, Cluster& cluster,
                                     TopKShared& shared, uint64_t* paths)
-        : row_(row), cluster_(cluster), shared_(shared), k_(k) {
-        if (threadIdx.x < BINS) shared.histograms[0][threadIdx.x] = 0;
-        const Maxima maxima = survey();
-        row.prefetch_next_wave();
-
-        // Only warps with a whole tile have a say.
-        const unsigned warps = warp::sum(min(row.slice().whole_tiles_of(warp::lane()), WARPS));
-        const bool has_say = row.slice().own_tile < row.slice().whole_tiles;
-        const Key bound =
-            has_say ? maxima.reached_in_warp(k, warps, row.idle_key_bits()) : LOWEST_KEY;
-        const uint4 extremes =
-            cluster.max(uint4{has_say || !warps ? ~bound : 0, bound, maxima.most(), 0});
-        const Key floor = ~extremes.x;
-        top_ = extremes.z;
-
-        // If too much of this slice reaches the floor, its own k-th is a better one, and the ties
-        // past the k-th can go.
-        Cut rough{floor, floor == LOWEST_KEY || floor == top_ ? k : ALL_TIES};
-        for (bool is_raised = false; k <= MAX_CANDIDATES; is_raised = true) {
-            list(rough, is_raised ? ALL_SPANS : max(2 * THREADS, k + k * 3 / 4));
-            if (is_raised || !overflowed()) break;
-            rough = {maxima.reached_in_block(k, floor, top_, row.idle_key_bits(), cluster), k};
-            if (threadIdx.x == 0) count(paths, PATH_RAISED_FLOOR);
+        : row_(row),
+          cluster_(cluster),
+          shared_(shared),
+          spans_(row, cluster, shared.worklist, shared.spans),
+          bracket_(k, row.slice(), cluster, shared.bracket),
+          k_(k) {
+        survey();
+#pragma unroll 1
+        while (__builtin_expect(is_crowded(), false)) {
+            if (is_one_key()) {
+                if (Cluster::is_first_thread()) count(paths, PATH_FLOODED);
+                split_ties();
+                return;
+            }
+            if (Cluster::is_first_thread()) count(paths, PATH_RECOUNTED);
+            recount();
         }
-        if (overflowed() && threadIdx.x == 0) count(paths, PATH_OVERFLOWED);
-        __syncthreads();
-        narrow(floor, floor == LOWEST_KEY ? top_ : extremes.y);
+        mark_and_rank();
     }
 
-    // The row's greatest value.
-    __device__ float top() const { return value_of(top_); }
-
-    // A rank that exactly the k reach. Every thread of the cluster calls it.
+    // A rank that exactly the k reach. The shared memory is then free for another use.
     __device__ __forceinline__ Rank limit() {
-        if (k_ > MAX_CANDIDATES && !splits_ties_) return Rank(cut_.key) << 32;
-        Rank last = ~Rank(0);
-        for_each([&](unsigned, Key key, unsigned index) {
-            if (rank_of(key, index) < last) last = rank_of(key, index);
-        });
-        return ~cluster_.max(~last);
+        if (is_crowded()) return cluster_.max(holds_last_tie() ? own_limit() : 0);
+        const Rank limit = bracket_.limit();
+        __syncthreads();
+        return limit;
     }
 
-    // Calls `emit(position, key, index)` once in the cluster for each of the k, positioned by
-    // index.
+    // Calls `emit(position, index)` once in the cluster for each of the k, positioned by index.
     template <typename Emit>
     __device__ __forceinline__ void for_each(Emit emit) {
-        if (overflowed()) {
-            open<2>(find_spans(cut_), cut_,
-                    [&](unsigned at, unsigned taken, const Pack& pack, unsigned first) {
-                        while (taken && taken_before_ + at < k_) {
-                            const unsigned i = pop_lowest_bit(taken);
-                            emit(taken_before_ + at++, key_of(nan_as_lowest(pack.get(i))),
-                                 first + i);
-                        }
-                    });
+        const auto emit_own = [&](unsigned at, unsigned index) {
+            emit(taken_before_ + at, first_index() + index);
+        };
+        const unsigned most = k_ - taken_before_;
+        if (__builtin_expect(!is_crowded() && marks_fit(), true)) {
+            shared_.marks.read_out(slice().packs(), most, cluster_, shared_.worklist, emit_own);
             return;
         }
-        const unsigned each = divide_up(listed_, THREADS), first = threadIdx.x * each;
-        Compaction compaction(cut_);
-#pragma unroll 1
-        for (unsigned i = first; i < min(first + each, listed_); ++i) {
-            compaction.offer(i - first, {shared_.values[i]});
-        }
-        for (auto [items, at] = compaction.take(cluster_); items; ++at) {
-            const unsigned i = first + pop_lowest_bit(items);
-            emit(taken_before_ + at, listed_key(i), shared_.indices[i]);
-        }
+        const Rank limit = own_limit();
+        const Floor reaches(key_in(limit)), exceeds(key_in(limit) + 1);
+        const unsigned last_tie = index_in(limit);
+        mark_and_read_out(
+            MAX_MARKED_PACKS, most,
+            [&](unsigned place) { return index_at(place) <= last_tie ? reaches : exceeds; },
+            [&](unsigned place, const Pack& pack) {
+                const unsigned first = index_at(place);
+                const unsigned ties =
+                    first > last_tie ? 0 : (2 << min(last_tie - first, PACK - 1)) - 1;
+                return exceeds.mask(pack.values) | (reaches.mask(pack.values) & ties);
+            },
+            emit_own);
     }
 
   private:
-    static constexpr unsigned ALL_SPANS = ~0u;
+    __device__ const Slice& slice() const { return row_.slice(); }
+    __device__ unsigned first_index() const { return slice().first_pack * PACK; }
+    __device__ unsigned index_at(unsigned place) const { return first_index() + place * PACK; }
+    __device__ bool marks_fit() const { return slice().packs() <= MAX_MARKED_PACKS; }
+    __device__ bool is_crowded() const { return bracket_.members() > MAX_FINALISTS; }
 
-    __device__ bool overflowed() const { return listed_ > MAX_CANDIDATES; }
-
-    __device__ Key listed_key(unsigned i) const { return key_of(nan_as_lowest(shared_.values[i])); }
-
-    // A span is 2^this packs.
-    __device__ unsigned span_bits() const {
-        return bit_width((row_.slice().tiles_per_block() * LANES - 1) / MAX_SPANS);
+    // Whether the bracket holds only one of the keys that the row's format has.
+    __device__ bool is_one_key() const {
+        return lowest_key() + (1u << row_.idle_key_bits()) >= bracket_.upper().key;
     }
 
-    // Padded, so that threads can read a run each without bank conflicts.
-    __device__ float* span_maximum(unsigned span) const {
-        return &shared_.span_maxima[span + span / 32 * 4];
+    __device__ Key lowest_key() const {
+        const Key idle = (1u << row_.idle_key_bits()) - 1;
+        return (bracket_.lower().key + idle) & ~idle;
     }
 
-    // Fills in both kinds of maxima.
-    __device__ __forceinline__ Maxima survey() {
-        const unsigned bits = span_bits(), lane = warp::lane();
-        const bool leads_span = lane % (1u << bits) == 0;
-        float* own = span_maximum((row_.slice().own_tile * LANES + lane) >> bits);
-        const unsigned step = span_maximum(THREADS >> bits) - span_maximum(0);
-        Pack greatest;
+    __device__ __forceinline__ void survey() {
+        const Probe probe(row_, k_);
+        ValueBins bins;
+        auto record = spans_.recorder();
+        row_.template sweep_after<SURVEY_DEPTH>(
+            [&] {
+                bracket_.start_count();
+                shared_.marks.clear(slice().packs());
+                bins = probe.bins(shared_.probe);
+            },
+            [&](unsigned, const Pack& pack) {
+                // In a long row few packs have two elements that reach the bins.
+                const auto [top, rest] = pack.without_max();
+                record(top);
+                bracket_.count(bins.slot_of(top));
+                if (rest.max() < bins.low()) return;
 #pragma unroll
-        for (float& value : greatest.values) value = -INFINITY;
-        row_.template sweep<SURVEY_DEPTH>([&](unsigned, const Pack& pack) {
-            // The maxima change places, so that scores with a period of 8 reach many of them.
-            const Pack before = greatest;
-#pragma unroll
-            for (unsigned i = 0; i < PACK; ++i) {
-                greatest.values[i] = fmaxf(before.values[(i + 2) % PACK], pack.values[i]);
-            }
-            float top = pack.max();
-            if (bits > 0) {
-                top = fmaxf(top, __shfl_xor_sync(warp::ALL_LANES, top, 1));
-#pragma unroll 1
-                for (unsigned apart = 2; apart < 1u << bits; apart *= 2) {
-                    top = fmaxf(top, __shfl_xor_sync(warp::ALL_LANES, top, apart));
-                }
-            }
-            if (leads_span) *own = top;
-            own += step;
-        });
-        return Maxima(greatest);
+                for (unsigned i = 1; i < PACK; ++i) bracket_.count(bins.slot_of(rest.values[i]));
+            });
+        row_.prefetch_next_wave();
+        bracket_.choose_bin(bins, slice().own_tile);
     }
 
-    // Lists the spans that hold all that `cut` takes, and returns how many there are, or ALL_SPANS
-    // if they are too many to list.
-    __device__ __forceinline__ unsigned find_spans(Cut cut) {
-        const unsigned count = row_.slice().packs() >> span_bits();
-        const unsigned each = 4 * divide_up(count, 4 * THREADS), first = threadIdx.x * each;
-        const unsigned own = min(each, count - min(first, count));
-        Compaction compaction(cut);
-#pragma unroll
-        for (unsigned i = 0; i < MAX_SPANS / THREADS; i += 4) {
-            if (i >= own) break;
-            const float4 maxima = *reinterpret_cast<const float4*>(span_maximum(first + i));
-            compaction.offer(i, {maxima.x, maxima.y, maxima.z, maxima.w});
+    // Narrows by another histogram. It leaves out the lowest key, where floods of ties mostly are:
+    // if the rest are too few, that is the k-th.
+    __device__ __forceinline__ void recount() {
+        if (bracket_.upper().key > HIGHEST_KEY) {
+            bracket_.tighten(0, spans_.greatest());
+            if (is_one_key()) return;
         }
-        compaction.keep_first(own);
-        auto [items, at] = compaction.take(cluster_);
-        if (compaction.count() > MAX_CANDIDATES) return ALL_SPANS;
-        while (items) shared_.open_spans[at++] = first + pop_lowest_bit(items);
+        const Key low = lowest_key() + 1, high = bracket_.upper().key - 1;
+        const KeyBins bins(low, high);
         __syncthreads();
-        return compaction.count();
+        bracket_.start_count();
+        __syncthreads();
+        Key least = HIGHEST_KEY, greatest = low - 1;
+        spans_.open(Floor(low), [&](unsigned, const Pack& pack) {
+#pragma unroll
+            for (float value : pack.values) {
+                const Key key = key_of(nan_as_lowest(value));
+                if (key < low || key > high) continue;
+                bracket_.count(1 + bins.bin_of(key));
+                least = min(least, key), greatest = max(greatest, key);
+            }
+        });
+        bracket_.choose_bin(bins, slice().own_tile);
+        if (!is_crowded()) return;
+        const uint4 extremes = cluster_.max(uint4{~least, greatest});
+        bracket_.tighten(bracket_.lower().key < low ? 0 : ~extremes.x, extremes.y);
     }
 
-    // Reads what `find_spans` gave, and returns how many elements `cut` takes. For each pack it
-    // calls `emit(first position, mask of those taken, pack, first index)`.
-    template <unsigned N, typename Emit>
-    __device__ __forceinline__ unsigned open(unsigned spans, Cut cut, Emit emit) {
-        const unsigned bits = span_bits();
-        const unsigned count = spans == ALL_SPANS ? row_.slice().packs() : spans << bits;
-        const auto pack_at = [&](unsigned i) {
-            return spans == ALL_SPANS ? i
-                                      : (shared_.open_spans[i >> bits] << bits) + i % (1u << bits);
-        };
-        Compaction compaction(cut);
-        // A step of `M` packs a thread. Threads past the end read the last again, and offer
-        // nothing.
-        const auto step = [&](auto packs_per_thread, unsigned done) {
-            constexpr unsigned M = decltype(packs_per_thread)::VALUE;
-            const unsigned first = done + threadIdx.x * M;
-            unsigned indices[M] = {};
-            Pack packs[M] = {};
-            if (first < count) {
-                typename Row::Fetched fetched[M];
-#pragma unroll
-                for (unsigned j = 0; j < M; ++j) {
-                    indices[j] = row_.slice().first_pack + pack_at(min(first + j, count - 1));
-                    fetched[j] = row_.fetch(indices[j]);
-                }
-#pragma unroll
-                for (unsigned j = 0; j < M; ++j) {
-                    packs[j] = row_.decode(indices[j], fetched[j]);
-                    if (first + j < count) compaction.offer(j * PACK, packs[j].values);
-                }
+    __device__ __forceinline__ void mark_and_rank() {
+        const Floor lower(bracket_.lower().key), upper(bracket_.upper().key);
+        spans_.open(lower, [&](unsigned place, const Pack& pack) {
+            const unsigned above = upper.mask(pack.values);
+            if (marks_fit()) shared_.marks.set_pack(place, above);
+            for (unsigned members = lower.mask(pack.values) & ~above; members;) {
+                const unsigned i = pop_highest_bit(members);
+                bracket_.enter_finalist(
+                    rank_of(key_of(nan_as_lowest(pack.get(i))), index_at(place) + i));
             }
-            auto [items, at] = compaction.take(cluster_);
-#pragma unroll
-            for (unsigned j = 0; j < M; ++j) {
-                const unsigned taken = items >> j * PACK & 0xff;
-                if (taken) emit(at, taken, packs[j], indices[j] * PACK);
-                at += __popc(taken);
-            }
-        };
-        if (N > 2 && count <= THREADS) {
-            step(Constant<1>{}, 0);
-        } else {
-#pragma unroll 1
-            for (unsigned done = 0; done < count; done += N * THREADS) step(Constant<N>{}, done);
-        }
-        return compaction.count();
+        });
+        taken_before_ = bracket_.upper().before +
+                        bracket_.rank_finalists(slice().own_tile, [&](unsigned index) {
+                            if (marks_fit()) shared_.marks.set_element(index - first_index());
+                        });
     }
 
-    // Lists what `cut` takes, unless that means reading more than `most_spans`.
-    __device__ __forceinline__ void list(Cut cut, unsigned most_spans) {
-        const unsigned spans = row_.slice().packs() <= THREADS ? ALL_SPANS : find_spans(cut);
-        if (spans > most_spans && row_.slice().packs() > THREADS) return;
-        listed_ =
-            open<3>(spans, cut, [&](unsigned at, unsigned taken, const Pack& pack, unsigned first) {
-                if (at + __popc(taken) > MAX_CANDIDATES) return;
-#pragma unroll
-                for (unsigned i = 0; i < PACK; ++i) {
-                    if (taken >> i & 1) {
-                        shared_.values[at] = pack.values[i], shared_.indices[at++] = first + i;
-                    }
-                }
+    // With all the members equal, the first in the row are taken.
+    __device__ bool holds_last_tie() const {
+        return bracket_.room() - 1 - bracket_.members_before() < bracket_.own_members();
+    }
+
+    __device__ __forceinline__ void split_ties() {
+        taken_before_ = bracket_.upper().before + min(bracket_.members_before(), bracket_.room());
+        if (!holds_last_tie()) return;
+        const unsigned wanted = bracket_.room() - bracket_.members_before();
+        const Floor lower(bracket_.lower().key), upper(bracket_.upper().key);
+        mark_and_read_out(
+            SHORT_SLICE, wanted, [&](unsigned) { return lower; },
+            [&](unsigned, const Pack& pack) {
+                return lower.mask(pack.values) & ~upper.mask(pack.values);
+            },
+            [&](unsigned at, unsigned index) {
+                if (at + 1 == wanted) shared_.last_tie = first_index() + index;
             });
+        __syncthreads();
     }
 
-    // Counts this block's keys from `low` to `high` into bins of 2^shift. The last runs on to
-    // `high`.
-    __device__ __forceinline__ void tally(unsigned* histogram, Key low, Key high,
-                                          unsigned shift) const {
-        const auto add = [&](Key key) {
-            if (key >= low && key <= high) {
-                atomicAdd(&histogram[min((key - low) >> shift, BINS - 1)], 1);
-            }
-        };
-        if (!overflowed()) {
+    // A rank that just this block's share of the k reach.
+    __device__ __forceinline__ Rank own_limit() const {
+        if (!is_crowded()) return bracket_.limit();
+        if (holds_last_tie()) return rank_of(lowest_key(), shared_.last_tie);
+        const bool is_past_last_tie = bracket_.members_before() >= bracket_.room();
+        return Rank(lowest_key() + is_past_last_tie) << 32;
+    }
+
+    // Marks `mask_of(place, pack)` and reads the marks out, `window` packs at a time until it has
+    // `wanted`.
+    template <typename FloorFrom, typename MaskOf, typename Emit>
+    __device__ __forceinline__ void mark_and_read_out(unsigned window, unsigned wanted,
+                                                      FloorFrom floor_from, MaskOf mask_of,
+                                                      Emit emit) {
+        Marks& marks = shared_.marks;
 #pragma unroll 1
-            for (unsigned i = threadIdx.x; i < listed_; i += THREADS) add(listed_key(i));
-            return;
-        }
-        row_.template sweep_some<2>([](unsigned) { return true; },
-                                    [&](unsigned, const Pack& pack) {
-                                        if (key_of(pack.max()) < low) return;
-#pragma unroll
-                                        for (float value : pack.values) {
-                                            add(key_of(nan_as_lowest(value)));
-                                        }
-                                    });
-    }
-
-    // Tells every block how many of this one's keys reach each bin, given how many are above them
-    // all. Returns those counts, in a run of COUNTS_STRIDE for each block.
-    __device__ __forceinline__ const unsigned* share_counts(const unsigned* histogram,
-                                                            unsigned above) {
-        const uint4* inbox =
-            cluster_.template exchange<uint4>(Cluster::size() * LANES, [&](auto send) {
-                const unsigned receiver = row_.slice().own_tile;
-                if (receiver >= Cluster::size()) return;
-                const unsigned quad = LANES - 1 - warp::lane();
-                const uint4 n = reinterpret_cast<const uint4*>(histogram)[quad];
-                const unsigned x = above + warp::running_sum(n.x + n.y + n.z + n.w);
-                send(receiver, Cluster::block() * (COUNTS_STRIDE / 4) + quad,
-                     uint4{x, x - n.x, x - n.x - n.y, x - n.x - n.y - n.z});
+        for (unsigned start = 0, found = 0; start < slice().packs() && found < wanted;
+             start += window) {
+            const unsigned packs = min(slice().packs() - start, window);
+            __syncthreads();
+            marks.clear(packs);
+            __syncthreads();
+            spans_.open(start, packs, floor_from, [&](unsigned place, const Pack& pack) {
+                marks.set_pack(place - start, mask_of(place, pack));
             });
-        return reinterpret_cast<const unsigned*>(inbox);
-    }
-
-    __device__ __forceinline__ unsigned last_bin_that_k_reach(const unsigned* counts) const {
-        unsigned total = 0;
-        if (threadIdx.x < BINS) {
-#pragma unroll
-            for (unsigned block = 0; block < MAX_CLUSTER; ++block) {
-                // Sizes are powers of two, so this is `block < size` with fewer distinct tests.
-                if (Cluster::size() >> bit_width(block)) {
-                    total += counts[block * COUNTS_STRIDE + threadIdx.x];
-                }
-            }
+            __syncthreads();
+            found += marks.read_out(
+                packs, wanted - found, cluster_, shared_.worklist,
+                [&](unsigned at, unsigned index) { emit(found + at, start * PACK + index); });
         }
-        return max(__syncthreads_count(total >= k_), 1) - 1;
-    }
-
-    // Sets the cut. The k-th key is at least `low`, and likely at most `likely_high`.
-    __device__ __forceinline__ void narrow(Key low, Key likely_high) {
-        const unsigned lane = warp::lane(), idle = row_.idle_key_bits();
-        Key high = top_;
-        // In lane b, the keys of block b that are above `high`, and that reach `low`.
-        unsigned above = 0, reaching = 0;
-#pragma unroll 1
-        for (unsigned round = 0;; ++round) {
-            const unsigned shift = max(bit_width((likely_high - low) / BINS), idle);
-            unsigned* histogram = shared_.histograms[round % 2];
-            tally(histogram, low, high, shift);
-            if (threadIdx.x < BINS) shared_.histograms[~round % 2][threadIdx.x] = 0;
-            const unsigned* counts =
-                share_counts(histogram, warp::from_lane(Cluster::block(), above));
-            const unsigned bin = last_bin_that_k_reach(counts);
-            if (lane < Cluster::size()) {
-                reaching = counts[lane * COUNTS_STRIDE + bin];
-                if (bin + 1 < BINS) above = counts[lane * COUNTS_STRIDE + bin + 1];
-            }
-            low += bin << shift;
-            if (bin + 1 < BINS) high = low + min(high - low, (1u << shift) - 1);
-            likely_high = high;
-            splits_ties_ = warp::sum(reaching) != k_;
-            if (!splits_ties_ || (high - low) >> idle == 0) break;
-        }
-
-        // What is left in range is all taken or all equal. Either way it goes to blocks in order.
-        const bool is_earlier = lane < Cluster::block();
-        const unsigned room = k_ - warp::sum(above);
-        const unsigned used = min(warp::sum(is_earlier ? reaching - above : 0u), room);
-        cut_ = {low, room - used};
-        taken_before_ = warp::sum(is_earlier ? above : 0u) + used;
     }
 
     const Row& row_;
     Cluster& cluster_;
     TopKShared& shared_;
+    Spans<Row> spans_;
+    Bracket bracket_;
     unsigned k_;
-    Key top_;
-    bool splits_ties_;
-    unsigned listed_ = MAX_CANDIDATES + 1;
-    Cut cut_;                // of this block's slice
     unsigned taken_before_;  // by earlier blocks
 };
 

@@ -12,9 +12,9 @@ __device__ __forceinline__ unsigned divide_up(unsigned a, unsigned b) { return (
 // The bits that it takes to write `x`.
 __device__ __forceinline__ unsigned bit_width(unsigned x) { return 32 - __clz(x); }
 
-__device__ __forceinline__ unsigned pop_lowest_bit(unsigned& mask) {
-    const unsigned bit = __ffs(mask) - 1;
-    mask &= mask - 1;
+__device__ __forceinline__ unsigned pop_highest_bit(unsigned& mask) {
+    const unsigned bit = bit_width(mask) - 1;
+    mask ^= 1u << bit;
     return bit;
 }
 

@@ -1,7 +1,8 @@
 //! How many blocks share a row.
 
 use super::kernels::select::{
-    LANES, MAX_CLUSTER, MAX_SPANS, SELECT_SHARED_BYTES, STRIPES, THREADS, TILE, TILE_SHARED_BYTES,
+    LANES, MAX_CLUSTER, MAX_SPANS, SELECT_SHARED_BYTES, SHORT_SLICE, STRIPES, THREADS, TILE,
+    TILE_SHARED_BYTES,
 };
 use super::{Logit, MAX_ROWS, MAX_WIDTH, Rows, require};
 use crate::{Device, Kernel, LaunchConfig, Result};
@@ -46,18 +47,6 @@ impl Clusters {
         })
     }
 
-    /// For a kernel whose messages grow with the cluster, and cost more than the largest saves on
-    /// all but the widest rows.
-    pub fn talkative(self, width: usize) -> Self {
-        let is_narrow = self.forced.is_none() && width < MAX_WIDTH / 4;
-        let largest = if is_narrow {
-            self.largest.min(PORTABLE_CLUSTER)
-        } else {
-            self.largest
-        };
-        Self { largest, ..self }
-    }
-
     pub fn force(&mut self, blocks: u32) -> Result<()> {
         require!(
             blocks.is_power_of_two() && blocks <= MAX_CLUSTER,
@@ -97,7 +86,7 @@ impl Clusters {
 
 fn shared_bytes(blocks: u32, width: usize) -> u32 {
     let tiles = (width as u32).div_ceil(TILE * STRIPES) * (STRIPES / blocks);
-    SELECT_SHARED_BYTES + tiles.min(MAX_SPANS / LANES) * TILE_SHARED_BYTES
+    SELECT_SHARED_BYTES + tiles.clamp(SHORT_SLICE / LANES, MAX_SPANS / LANES) * TILE_SHARED_BYTES
 }
 
 fn launch(blocks: u32, rows: u32, width: usize) -> LaunchConfig {

@@ -82,10 +82,10 @@ pub struct PathCounts {
     pub wide_top_k: u64,
     /// Rounds of proposals that top-p or min-p turned down.
     pub redrawn: u64,
-    /// Blocks with so many candidates that they looked for a tighter bound of their own.
-    pub raised_floor: u64,
-    /// Blocks with too many candidates to list, which read their part of the row again.
-    pub overflowed: u64,
+    /// Extra histograms that a top-k took, because many tokens were close to the k-th.
+    pub recounted: u64,
+    /// Rows in which the k-th was one of more than 256 equal tokens.
+    pub flooded: u64,
 }
 
 impl Sampler {
@@ -256,8 +256,8 @@ impl Sampler {
             shortlist: count(sample::PATH_SHORTLIST),
             wide_top_k: count(sample::PATH_WIDE_TOP_K),
             redrawn: count(sample::PATH_REDRAWN),
-            raised_floor: count(sample::PATH_RAISED_FLOOR),
-            overflowed: count(sample::PATH_OVERFLOWED),
+            recounted: count(sample::PATH_RECOUNTED),
+            flooded: count(sample::PATH_FLOODED),
         })
     }
 

@@ -56,8 +56,8 @@ pub struct TopKOptions<'a> {
     /// Maps index `i` to `page * page_size + i % page_size`, or to -1 if its page is negative or
     /// that is past `i32::MAX`.
     pub page_table: Option<PageTable<'a>>,
-    /// Two counters to add to: [`raised_floor`](super::PathCounts::raised_floor) and
-    /// [`overflowed`](super::PathCounts::overflowed).
+    /// Two counters to add to: [`recounted`](super::PathCounts::recounted) and
+    /// [`flooded`](super::PathCounts::flooded).
     pub path_counts: ViewMut<'a, u64>,
 }
 
@@ -169,7 +169,7 @@ impl Selector {
             }
             None => (View::empty(), 0, 0),
         };
-        let config = self.clusters.talkative(scores.width()).config(scores)?;
+        let config = self.clusters.config(scores)?;
         // SAFETY: the shapes were checked above, and the kernel cuts each length to the width.
         unsafe {
             self.kernels.top_k(

@@ -58,7 +58,7 @@ fn assert_fits(logits: &[f32], blocks: u32) -> Result<PathCounts> {
         (paths.whole_row, paths.shortlist, paths.wide_top_k),
         (3 * draws, 2 * draws, draws)
     );
-    assert!(paths.redrawn > 0 && paths.overflowed > 0, "{paths:?}");
+    assert!(paths.redrawn > 0, "{paths:?}");
     Ok(paths)
 }
 
@@ -67,7 +67,9 @@ fn assert_fits(logits: &[f32], blocks: u32) -> Result<PathCounts> {
 fn draws_fit_peaked_diffuse_and_tied_rows() -> Result<()> {
     assert_fits(&Shape::Peaked.row(32_000, 1), 1)?;
     assert_fits(&Shape::Diffuse.row(20_011, 2), 2)?;
-    assert_fits(&Shape::Tied.row(32_000, 3), 1).map(drop)
+    let paths = assert_fits(&Shape::Tied.row(32_000, 3), 1)?;
+    assert!(paths.recounted > 0 && paths.flooded > 0, "{paths:?}");
+    Ok(())
 }
 
 #[test]
@@ -76,9 +78,7 @@ fn draws_fit_a_sorted_row_and_the_same_scrambled() -> Result<()> {
     let sorted = Shape::Sorted.row(32_000, 0);
     let scrambled: Vec<f32> = (0..32_000).map(|i| sorted[i * 7919 % 32_000]).collect();
     assert_fits(&scrambled, 1)?;
-    let paths = assert_fits(&sorted, 2)?;
-    assert!(paths.raised_floor > 0, "{paths:?}");
-    Ok(())
+    assert_fits(&sorted, 2).map(drop)
 }
 
 #[test]

@@ -65,7 +65,7 @@ fn assert_exact<T: Float>(
 fn every_cluster_size_gives_the_references_indices() -> Result<()> {
     let mut stream = stream()?;
     let mut selector = Selector::new(stream.device())?;
-    let (mut raised, mut overflowed, mut case) = (0, 0, 0);
+    let (mut recounted, mut flooded, mut case) = (0, 0, 0);
     for width in [1, 9, 255, 513, 2049, 4096, 4500, 20_001, 65_536, 131_072] {
         for k in [1, 7, 512, 2048, 5000] {
             case += 1;
@@ -84,10 +84,10 @@ fn every_cluster_size_gives_the_references_indices() -> Result<()> {
                 assert_exact::<f16>,
             ][case % 3];
             let paths = check(&mut stream, &mut selector, &rows, &lengths, k)?;
-            (raised, overflowed) = (raised + paths[0], overflowed + paths[1]);
+            (recounted, flooded) = (recounted + paths[0], flooded + paths[1]);
         }
     }
-    assert!(raised > 0 && overflowed > 0);
+    assert!(recounted > 0 && flooded > 0);
     Ok(())
 }
 
@@ -112,6 +112,35 @@ fn scores_within_one_percent_of_each_other_give_the_exact_set() -> Result<()> {
         .map(|seed| Shape::Clustered.row(262_144, seed))
         .collect();
     assert_exact::<f32>(&mut stream, &mut selector, &rows, &[262_144; 64], 2048).map(drop)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rows_that_mislead_the_probe_or_span_every_exponent_are_exact() -> Result<()> {
+    const WIDTH: usize = 300_000;
+    let mut stream = stream()?;
+    let mut selector = Selector::new(stream.device())?;
+    let noise = Shape::Diffuse.row(WIDTH, 1);
+    let row = |value: &dyn Fn(usize, f32) -> f32| -> Vec<f32> {
+        (noise.iter().enumerate())
+            .map(|(i, &z)| value(i, z))
+            .collect()
+    };
+    let extremes = [f32::MIN, -0.0, 0.0, 1e-45, f32::MAX, f32::INFINITY];
+    let rows = [
+        // The probe reads a pack's first element when k is a large part of the row.
+        row(&|i, z| if i % 8 == 0 { 100.0 + z } else { z }),
+        row(&|i, _| f32::from_bits((i as u32).wrapping_mul(0x9e37_79b9))),
+        row(&|i, _| f32::from_bits(i as u32 % 5000)),
+        row(&|i, _| extremes[i % extremes.len()]),
+        row(&|_, z| z * 1e38),
+        row(&|_, z| (z - 3.0).max(0.0)),
+        row(&|i, z| if i % 400 == 0 { z } else { f32::MIN }),
+    ];
+    for k in [300, 2048, 100_000, WIDTH - 1] {
+        assert_exact::<f32>(&mut stream, &mut selector, &rows, &[WIDTH as i32; 7], k)?;
+    }
+    assert_exact::<bf16>(&mut stream, &mut selector, &rows, &[WIDTH as i32; 7], 2048).map(drop)
 }
 
 #[test]
