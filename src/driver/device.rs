@@ -1,8 +1,8 @@
 //! A GPU and its primary context.
 
 use std::ffi::{CStr, c_int};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, RwLock};
 use std::{fmt, mem, ptr};
 
 use super::retirement::Retirement;
@@ -24,7 +24,6 @@ struct Context {
     properties: Properties,
     retirement: Retirement,
     allocations: AtomicU64,
-    graph_launches: RwLock<()>,
 }
 
 /// What a device offers.
@@ -173,12 +172,6 @@ impl Device {
         self.0.driver
     }
 
-    /// Shared for a graph's launch, and exclusive for an instance's destruction. With driver 580,
-    /// destroying one that has conditional nodes can hang while another thread launches a graph.
-    pub(super) fn graph_launches(&self) -> &RwLock<()> {
-        &self.0.graph_launches
-    }
-
     pub(super) fn retirement(&self) -> &Retirement {
         &self.0.retirement
     }
@@ -226,7 +219,6 @@ impl Context {
                 properties,
                 retirement: Retirement::default(),
                 allocations: AtomicU64::new(0),
-                graph_launches: RwLock::new(()),
             })
         }
     }

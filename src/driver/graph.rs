@@ -173,11 +173,6 @@ impl RawGraph {
         unsafe { self.add(after, &mut params) }
     }
 
-    pub(crate) fn add_empty(&mut self) -> Result<Node> {
-        // SAFETY: there are no dependencies and no parameters.
-        unsafe { self.add(&[], &mut params(CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY)) }
-    }
-
     /// The handle for one conditional node of this graph.
     pub(crate) fn new_condition(&mut self, starts_true: bool) -> Result<u64> {
         let (driver, context) = (self.device.bind()?, self.device.raw_context());
@@ -292,14 +287,12 @@ impl RawExec {
     #[inline]
     #[doc(alias = "cuGraphLaunch")]
     pub unsafe fn launch(&self, stream: &mut Stream) -> Result<()> {
-        let _launching = self.device.graph_launches().read();
         // SAFETY: both handles are live, and the caller vouches for the rest.
         Ok(unsafe { self.device.bind()?.cuGraphLaunch(self.raw(), stream.raw()) }?)
     }
 
     /// Does now what the first launch would, so that a lack of memory shows here.
     pub(crate) fn upload(&mut self, stream: &mut Stream) -> Result<()> {
-        let _launching = self.device.graph_launches().read();
         // SAFETY: both handles are live, and nothing runs.
         Ok(unsafe { self.device.bind()?.cuGraphUpload(self.raw(), stream.raw()) }?)
     }
@@ -331,11 +324,8 @@ static_assertions::assert_eq_size!(
 
 impl Drop for RawExec {
     fn drop(&mut self) {
-        let (raw, device) = (self.raw, self.device.clone());
-        self.device.retire(move |driver| {
-            let _alone = device.graph_launches().write();
-            // SAFETY: `self` owned the instance, and the driver keeps one that is running.
-            Ok(unsafe { driver.cuGraphExecDestroy(raw.get()) }?)
-        });
+        let raw = self.raw;
+        // SAFETY: `self` owned the instance, and the driver keeps one that is running.
+        (self.device).retire(move |driver| Ok(unsafe { driver.cuGraphExecDestroy(raw.get()) }?));
     }
 }

@@ -14,6 +14,8 @@ impl Access {
     pub(crate) const BARRIER: Self = Self::write(0, u64::MAX);
     /// A byte that no buffer has. Foreign operations all write it, and so keep their order.
     pub(crate) const FOREIGN_ORDER: Self = Self::write(0, 1);
+    /// Another such byte, for loops and branches. Driver 580 can hang on two that run side by side.
+    pub(crate) const CONDITIONAL_ORDER: Self = Self::write(1, 2);
 
     const fn write(start: u64, end: u64) -> Self {
         let usage = Usage::Write;
@@ -36,7 +38,7 @@ impl Access {
 
     /// Whether it names real memory.
     pub(crate) fn is_memory(&self) -> bool {
-        self.start > 0
+        self.start >= Self::CONDITIONAL_ORDER.end
     }
 
     /// Whether the two must keep their order.

@@ -189,6 +189,7 @@ impl Recording {
         self.begin(Kind::Conditional { form, end: 0 }, 8 + form as u64);
         self.values
             .extend([control.state, control.max_trips.into()]);
+        self.declare(Access::CONDITIONAL_ORDER);
         self.len() - 1
     }
 

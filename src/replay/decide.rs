@@ -11,6 +11,7 @@ pub(super) enum Action {
     Select = 0,
     Enter = 1,
     Repeat = 2,
+    Idle = 3,
 }
 
 impl From<Form> for Action {
@@ -44,6 +45,20 @@ pub(super) fn with_launch<T>(
             action as u64,
         ],
     })
+}
+
+/// Calls `take` with a launch that does nothing.
+pub(super) fn with_idle_launch<T>(
+    device: &Device,
+    take: impl FnOnce(Work<'_>) -> Result<T>,
+) -> Result<T> {
+    let (state, max_trips) = (0, 0);
+    with_launch(
+        device,
+        None,
+        (Action::Idle, Loop { state, max_trips }),
+        take,
+    )
 }
 
 fn kernel(device: &Device, in_graph: bool) -> Result<Kernel> {

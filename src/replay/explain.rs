@@ -210,6 +210,7 @@ fn reason(recording: &Recording, edge: &plan::Edge) -> String {
     let memory = recording.describe_memory(edge.to, earlier.start.max(later.start));
     match later.usage {
         _ if earlier.is_barrier() || later.is_barrier() => "undeclared work is a barrier".into(),
+        _ if *later == Access::CONDITIONAL_ORDER => "loops and branches keep their order".into(),
         _ if !later.is_memory() => "foreign work keeps its order".into(),
         Usage::Read => format!("reads {memory}"),
         Usage::EarlyRead => format!("reads {memory} as a constant"),

@@ -109,7 +109,10 @@ impl Builder<'_> {
         enclosing_loop: u64,
     ) -> Result<()> {
         if range.is_empty() {
-            graph.add_empty()?;
+            // A body with no work, or only an empty node, can hang the driver.
+            let device = graph.device().clone();
+            // SAFETY: there are no dependencies.
+            decide::with_idle_launch(&device, |work| unsafe { graph.add_work(&[], work) })?;
         }
         for index in self.recording.siblings(range) {
             self.last_nodes[index] = Some(self.add(graph, index, enclosing_loop)?);

@@ -198,6 +198,43 @@ fn nested_control_flow_is_frozen_with_its_eager_meaning() -> Result<()> {
     Ok(())
 }
 
+/// Built as the data allows, with the branch beside the inner loop, this hangs driver 580.
+#[test]
+#[ignore = "needs a GPU"]
+fn an_empty_branch_and_an_independent_loop_finish_inside_a_loop() -> Result<()> {
+    let gpu = Gpu::take()?;
+    let mut stream = gpu.stream()?;
+    let one = stream.upload(&[1])?;
+    let mut state = State::new(&mut stream)?;
+    let test_outer = |q: &mut Queue, c: &mut State| gpu.pick(q, &one, c.outer.flag_mut(), 4);
+    let test_inner = |q: &mut Queue, c: &mut State| gpu.pick(q, &one, c.inner.flag_mut(), 4);
+    let inner_trip = |q: &mut Queue, c: &mut State| {
+        gpu.advance(q, &mut c.x, 1)?;
+        gpu.advance(q, &mut c.spare, 1)?;
+        test_inner(q, c)
+    };
+    let outer_trip = |q: &mut Queue, c: &mut State| {
+        gpu.pick(q, &one, c.selector.view_mut(), 2)?;
+        q.run_if_else(|c| c.selector.view(), c, |_, _| Ok(()), |_, _| Ok(()))?;
+        test_inner(q, c)?;
+        q.repeat_while(3, c, |c| &mut c.inner, inner_trip)?;
+        mem::swap(&mut c.x, &mut c.spare);
+        test_outer(q, c)
+    };
+    let mut graph = Graph::freeze(&mut stream, &mut state, |q, c| {
+        test_outer(q, c)?;
+        q.repeat_while(4, c, |c| &mut c.outer, outer_trip)
+    })?;
+    graph.launch(&mut stream, &mut state)?;
+    assert_eq!(stream.read(&state.x)?, host::advanced(0, [1; 12]));
+    let plan = graph.explain().to_string();
+    assert!(
+        plan.contains("loops and branches keep their order"),
+        "{plan}"
+    );
+    Ok(())
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_scalar_inside_a_body_follows_the_step() -> Result<()> {

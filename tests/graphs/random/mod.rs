@@ -8,7 +8,7 @@ use cuda_replay::{Graph, Queue, Replayer, Result, Stats};
 
 use crate::support::{Gpu, on_threads, scaled};
 use on_device::{Interpreter, State};
-use program::Program;
+use program::{Blend, Program};
 
 /// Enough for a step to be run eagerly, built, and then launched again or patched.
 const STEPS: u32 = 4;
@@ -16,7 +16,7 @@ const STEPS: u32 = 4;
 const THREADS: usize = 4;
 
 /// Checks the program of each seed, and returns the counts of both streams' Replayers.
-fn compare(gpu: &Gpu, seeds: impl Iterator<Item = u64>) -> Result<[Stats; 2]> {
+fn compare(gpu: &Gpu, blend: Blend, seeds: impl Iterator<Item = u64>) -> Result<[Stats; 2]> {
     // Programs share the caches, so that one program's graphs meet another's recordings.
     let mut lanes = [
         (gpu.stream()?, Replayer::new()),
@@ -24,7 +24,7 @@ fn compare(gpu: &Gpu, seeds: impl Iterator<Item = u64>) -> Result<[Stats; 2]> {
     ];
     let mut state = State::new(&mut lanes[0].0)?;
     for seed in seeds {
-        let program = Program::generate(seed, true);
+        let program = Program::generate(seed, blend);
         let expected = on_host::run(&program, 0..STEPS);
         for replayed in [false, true] {
             let case = || format!("seed {seed}, replayed: {replayed}, {program:?}");
@@ -48,12 +48,10 @@ fn compare(gpu: &Gpu, seeds: impl Iterator<Item = u64>) -> Result<[Stats; 2]> {
     Ok(lanes.map(|(_, replayer)| replayer.stats()))
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn random_programs_give_the_same_bits_eagerly_and_replayed() -> Result<()> {
-    let (gpu, programs) = (&Gpu::take()?, scaled(10_000) as u64);
+fn assert_same_bits(blend: Blend, programs: usize) -> Result<()> {
+    let (gpu, programs) = (&Gpu::take()?, scaled(programs) as u64);
     let stats = on_threads(THREADS, |first| {
-        compare(gpu, (first as u64..programs).step_by(THREADS))
+        compare(gpu, blend, (first as u64..programs).step_by(THREADS))
     })?
     .concat();
 
@@ -69,13 +67,25 @@ fn random_programs_give_the_same_bits_eagerly_and_replayed() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn random_programs_give_the_same_bits_eagerly_and_replayed() -> Result<()> {
+    assert_same_bits(Blend::Everything, 10_000)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn random_programs_of_mostly_loops_and_branches_do_too() -> Result<()> {
+    assert_same_bits(Blend::ControlFlow, 2000)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn random_programs_give_the_same_bits_frozen() -> Result<()> {
     let gpu = Gpu::take()?;
     let mut streams = [gpu.stream()?, gpu.stream()?];
     let mut state = State::new(&mut streams[0])?;
     let interpreter = Interpreter { gpu: &gpu, step: 0 };
     for seed in 0..scaled(1000) as u64 {
-        let program = Program::generate(seed, false);
+        let program = Program::generate(seed, Blend::Freezable);
         state.reset(&mut streams[0])?;
         let whole = |q: &mut Queue, state: &mut State| {
             program

@@ -105,12 +105,21 @@ pub struct Program {
     pub phases: Vec<(usize, Vec<Operation>)>,
 }
 
+/// What a program is made of.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Blend {
+    Everything,
+    /// No host work.
+    Freezable,
+    /// Half of the operations are loops and branches.
+    ControlFlow,
+}
+
 impl Program {
-    /// Without `host_work` the program can be frozen.
-    pub fn generate(seed: u64, host_work: bool) -> Self {
+    pub fn generate(seed: u64, blend: Blend) -> Self {
         let mut generator = Generator {
             rng: SmallRng::seed_from_u64(seed),
-            host_work,
+            blend,
         };
         let count = generator.rng.random_range(1..=2);
         let phases =
@@ -123,7 +132,7 @@ impl Program {
 
 struct Generator {
     rng: SmallRng,
-    host_work: bool,
+    blend: Blend,
 }
 
 impl Generator {
@@ -144,10 +153,13 @@ impl Generator {
         };
         let delay_us = if self.rng.random_bool(0.25) { 15 } else { 0 };
         let inner = depth + 1;
-        match self
-            .rng
-            .random_range(0..if depth < DEPTH { 100 } else { 78 })
-        {
+        let host_work = self.blend != Blend::Freezable;
+        let kinds = match self.blend {
+            _ if depth >= DEPTH => 0..78,
+            Blend::ControlFlow if self.rng.random_bool(0.5) => 92..100,
+            _ => 0..100,
+        };
+        match self.rng.random_range(kinds) {
             ..10 => Operation::Stir {
                 kernel: Stirrer::ReadsEarly,
                 from,
@@ -172,8 +184,8 @@ impl Generator {
             26..29 => Operation::Upload { to, salt },
             29..36 => Operation::Swap(from.buffer, to.buffer),
             36..38 => Operation::Reseat(to.buffer),
-            38..41 if self.host_work => Operation::ReadBack { from, to },
-            78..79 if self.host_work => Operation::Eagerly(self.operations(inner)),
+            38..41 if host_work => Operation::ReadBack { from, to },
+            78..79 if host_work => Operation::Eagerly(self.operations(inner)),
             79..92 => Operation::Temporary {
                 from,
                 len: self.rng.random_range(1..=2 * LEN),
