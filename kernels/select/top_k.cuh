@@ -6,6 +6,8 @@
 // 2. Mark. Only spans that reach the bin are read again. Elements above it are marked, and those in
 //    it are ranked against each other for the places that are left.
 // 3. The marks are read out in order.
+//
+// If a race changes the row between the two reads, positions and indices still stay in range.
 #pragma once
 
 #include "bins.cuh"
@@ -64,9 +66,9 @@ class TopK {
     template <typename Emit>
     __device__ __forceinline__ void for_each(Emit emit) {
         const auto emit_own = [&](unsigned at, unsigned index) {
-            emit(taken_before_ + at, first_index() + index);
+            emit(taken_before_ + at, min(first_index() + index, row_.length() - 1));
         };
-        const unsigned most = k_ - taken_before_;
+        const unsigned most = k_ - min(taken_before_, k_);
         if (__builtin_expect(!is_crowded() && marks_fit(), true)) {
             shared_.marks.read_out(slice().packs(), most, cluster_, shared_.worklist, emit_own);
             return;
@@ -165,10 +167,11 @@ class TopK {
                     rank_of(key_of(nan_as_lowest(pack.get(i))), index_at(place) + i));
             }
         });
-        taken_before_ = bracket_.upper().before +
-                        bracket_.rank_finalists(slice().own_tile, [&](unsigned index) {
-                            if (marks_fit()) shared_.marks.set_element(index - first_index());
-                        });
+        const auto mark = [&](unsigned index) {
+            const unsigned own = index - first_index();
+            if (own < MAX_MARKED_PACKS * PACK) shared_.marks.set_element(own);
+        };
+        taken_before_ = bracket_.upper().before + bracket_.rank_finalists(slice().own_tile, mark);
     }
 
     // With all the members equal, the first in the row are taken.

@@ -198,10 +198,9 @@ fn nested_control_flow_is_frozen_with_its_eager_meaning() -> Result<()> {
     Ok(())
 }
 
-/// Built as the data allows, with the branch beside the inner loop, this hangs driver 580.
 #[test]
 #[ignore = "needs a GPU"]
-fn an_empty_branch_and_an_independent_loop_finish_inside_a_loop() -> Result<()> {
+fn a_branch_and_a_loop_that_share_no_memory_keep_their_order() -> Result<()> {
     let gpu = Gpu::take()?;
     let mut stream = gpu.stream()?;
     let one = stream.upload(&[1])?;

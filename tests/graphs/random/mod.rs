@@ -15,19 +15,18 @@ const STEPS: u32 = 4;
 /// Small programs leave the GPU and the host waiting for each other, which threads overlap.
 const THREADS: usize = 4;
 
-/// Checks the program of each seed, and returns the counts of both streams' Replayers.
-fn compare(gpu: &Gpu, blend: Blend, seeds: impl Iterator<Item = u64>) -> Result<[Stats; 2]> {
+/// Checks each program, and returns the counts of both streams' Replayers.
+fn compare(gpu: &Gpu, programs: impl Iterator<Item = Program>) -> Result<[Stats; 2]> {
     // Programs share the caches, so that one program's graphs meet another's recordings.
     let mut lanes = [
         (gpu.stream()?, Replayer::new()),
         (gpu.stream()?, Replayer::new()),
     ];
     let mut state = State::new(&mut lanes[0].0)?;
-    for seed in seeds {
-        let program = Program::generate(seed, blend);
+    for program in programs {
         let expected = on_host::run(&program, 0..STEPS);
         for replayed in [false, true] {
-            let case = || format!("seed {seed}, replayed: {replayed}, {program:?}");
+            let case = || format!("replayed: {replayed}, {program:?}");
             state.reset(&mut lanes[0].0)?;
             for step in 0..STEPS {
                 for (lane, operations) in &program.phases {
@@ -51,7 +50,8 @@ fn compare(gpu: &Gpu, blend: Blend, seeds: impl Iterator<Item = u64>) -> Result<
 fn assert_same_bits(blend: Blend, programs: usize) -> Result<()> {
     let (gpu, programs) = (&Gpu::take()?, scaled(programs) as u64);
     let stats = on_threads(THREADS, |first| {
-        compare(gpu, blend, (first as u64..programs).step_by(THREADS))
+        let seeds = (first as u64..programs).step_by(THREADS);
+        compare(gpu, seeds.map(|seed| Program::generate(seed, blend)))
     })?
     .concat();
 
@@ -75,6 +75,15 @@ fn random_programs_give_the_same_bits_eagerly_and_replayed() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn random_programs_of_mostly_loops_and_branches_do_too() -> Result<()> {
     assert_same_bits(Blend::ControlFlow, 2000)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_empty_branch_beside_a_loop_does_not_hang() -> Result<()> {
+    let programs = [Program::empty_branch_beside_a_loop()].into_iter();
+    let [_, stats] = compare(&Gpu::take()?, programs)?;
+    assert!(stats.builds > 0 && stats.hits > 0, "{stats:?}");
+    Ok(())
 }
 
 #[test]

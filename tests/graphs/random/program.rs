@@ -128,6 +128,48 @@ impl Program {
             phases: phases.collect(),
         }
     }
+
+    /// This hangs driver 580 if its empty bodies stay empty and its conditionals may overlap.
+    pub fn empty_branch_beside_a_loop() -> Self {
+        let span = |buffer, range| Span { buffer, range };
+        let stir = |from, to, base, delay_us| Operation::Stir {
+            kernel: Stirrer::Waits { delay_us },
+            from,
+            to,
+            salt: Salt { base, stride: 0 },
+        };
+        let repeat = |buffer, depth, body| Operation::While {
+            on: span(buffer, 0..256),
+            depth,
+            bound: 3,
+            body,
+        };
+        let unless = |on, otherwise| Operation::IfElse {
+            on,
+            then: vec![],
+            otherwise,
+        };
+        let inner = vec![
+            stir(span(2, 0..128), span(2, 128..129), 469, 0),
+            stir(span(2, 129..256), span(0, 64..65), 222, 0),
+        ];
+        let outer = vec![
+            unless(span(1, 0..129), vec![]),
+            repeat(0, 1, inner),
+            Operation::Swap(3, 0),
+        ];
+        let (from, to) = (span(1, 65..256), span(3, 0..191));
+        let operations = vec![
+            Operation::Swap(2, 1),
+            repeat(1, 0, outer),
+            stir(span(0, 129..256), span(2, 1..64), 421, 0),
+            unless(span(2, 65..128), vec![Operation::Copy { from, to }]),
+            stir(span(0, 1..193), span(2, 1..193), 238, 15),
+        ];
+        Self {
+            phases: vec![(1, operations)],
+        }
+    }
 }
 
 struct Generator {
