@@ -65,7 +65,7 @@ class WholeRow {
         limit_ = limits[LAST];
         const auto reaches = [&](float top, unsigned j) { return top >= value_in(limits[j]); };
         const auto wanted = [&](unsigned tile) { return reaches(shared_.tiles[tile].top, 0); };
-        row_.template sweep_some<DEPTH>(wanted, [&](unsigned tile, const Pack& pack) {
+        row_.sweep_some(wanted, [&](unsigned tile, const Pack& pack) {
             const float top = shared_.tiles[tile].top;
             Pack weights = weigh(pack, top);
             float mass = 0;

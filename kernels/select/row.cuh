@@ -25,8 +25,8 @@ struct Slice {
 
     __device__ __forceinline__ explicit Slice(unsigned row_length)
         : length(row_length), tiles_per_stripe(divide_up(row_length, TILE * STRIPES)) {
-        tiles = tiles_of(Cluster::block());
-        whole_tiles = share_of(length / TILE, Cluster::block());
+        tiles = share_of(divide_up(length, TILE));
+        whole_tiles = share_of(length / TILE);
         first_pack = Cluster::block() * tiles_per_block() * LANES;
         own_pack = first_pack + warp::lane();
         ptx::settle(tiles), ptx::settle(whole_tiles), ptx::settle(own_pack);
@@ -37,17 +37,13 @@ struct Slice {
     __device__ unsigned tiles_per_block() const { return tiles_per_stripe * stripes(); }
     __device__ unsigned packs() const { return tiles * LANES; }
 
-    // None, for a block past the cluster.
-    __device__ unsigned tiles_of(unsigned block) const {
-        return share_of(divide_up(length, TILE), block);
-    }
-
     // This lane's pack in a tile. Tiles count from the slice's start, and packs from the row's.
     __device__ unsigned pack_in(unsigned tile) const { return own_pack + tile * LANES; }
 
   private:
-    __device__ unsigned share_of(unsigned row_tiles, unsigned block) const {
-        return min(tiles_per_block(), row_tiles - min(block * tiles_per_block(), row_tiles));
+    __device__ unsigned share_of(unsigned row_tiles) const {
+        const unsigned before = Cluster::block() * tiles_per_block();
+        return min(tiles_per_block(), row_tiles - min(before, row_tiles));
     }
 };
 
@@ -163,10 +159,10 @@ class Row {
         }
     }
 
-    // The same for the tiles that `wanted(tile)` accepts, with `N` in flight.
-    template <unsigned N, typename Wanted, typename Visit>
+    // The same for the tiles that `wanted(tile)` accepts.
+    template <typename Wanted, typename Visit>
     __device__ __forceinline__ void sweep_some(Wanted wanted, Visit visit) const {
-        sweep_from<N>(slice_.own_tile, wanted, visit);
+        sweep_from<DEPTH>(slice_.own_tile, wanted, visit);
     }
 
     // Where rows outnumber the multiprocessors, every block ends its sweep at about the same time,

@@ -40,9 +40,8 @@ class Bits {
 struct Worklist {
     uint16_t items[MAX_LISTED];
 
-    // Lists `first` plus the place of each set bit, in thread order, and returns how many there
-    // are. It calls `visit(listed before, count)` each time it has filled `items`, until it has
-    // `end`.
+    // Lists the numbers of the first `end` set bits, in order. It calls `visit(listed before,
+    // count)` each time it has filled `items`.
     template <unsigned N, typename Visit>
     __device__ __forceinline__ void deal(const Bits<N>& bits, unsigned end, Visit visit) {
 #pragma unroll 1

@@ -116,12 +116,11 @@ impl Config {
             ("block_size", self.block_size, 1, MOST_CONTEXT),
             ("cache slots", slots, 1, i32::MAX as usize),
         ] {
-            if !(least..=most).contains(&value) {
-                return Err(Error::invalid(
-                    what,
-                    format!("{value} is not from {least} to {most}"),
-                ));
-            }
+            require!(
+                (least..=most).contains(&value),
+                what,
+                "{value} is not from {least} to {most}"
+            );
         }
         Ok(())
     }

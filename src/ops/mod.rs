@@ -37,7 +37,7 @@ mod kernels {
 
 /// Returns [`Error::Invalid`](crate::Error::Invalid) for `what` unless the condition holds.
 macro_rules! require {
-    ($condition:expr, $what:literal, $($problem:tt)+) => {
+    ($condition:expr, $what:expr, $($problem:tt)+) => {
         let holds: bool = $condition;
         if !holds {
             return Err($crate::Error::invalid($what, format!($($problem)+)));
