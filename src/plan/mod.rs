@@ -12,10 +12,9 @@ pub(crate) use difference::Difference;
 pub(crate) use edges::Edge;
 pub(crate) use layout::Layout;
 
-use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::record::{Access, Recording};
+use crate::record::Recording;
 use edges::Task;
 
 /// The edges of a recording, at every depth, by operation index and sorted by their targets.
@@ -27,20 +26,13 @@ impl Plan {
         let mut all = Vec::new();
         let mut levels: Vec<Range<usize>> = Vec::new();
         levels.push(0..recording.len());
-        let is_chain = recording.has_conditional();
-        let accesses_of = |&index: &usize| match recording.accesses_of(index) {
-            own if is_chain => Cow::Owned([own, &[Access::CONDITIONAL_ORDER]].concat()),
-            own => Cow::Borrowed(own),
-        };
         while let Some(level) = levels.pop() {
             let members: Vec<_> = recording.siblings(level).collect();
-            let accesses: Vec<_> = members.iter().map(accesses_of).collect();
-            let tasks: Vec<_> = (members.iter().zip(&accesses))
-                .map(|(&index, accesses)| Task {
-                    accesses,
-                    waits: recording.waits(index),
-                })
-                .collect();
+            let task = |&index: &usize| Task {
+                accesses: recording.accesses_of(index),
+                waits: recording.waits(index),
+            };
+            let tasks: Vec<_> = members.iter().map(task).collect();
             all.extend(edges::order(&tasks).into_iter().map(|edge| Edge {
                 from: members[edge.from],
                 to: members[edge.to],

@@ -14,8 +14,7 @@ impl Access {
     pub(crate) const BARRIER: Self = Self::write(0, u64::MAX);
     /// A byte that no buffer has. Foreign operations all write it, and so keep their order.
     pub(crate) const FOREIGN_ORDER: Self = Self::write(0, 1);
-    /// Another such byte, which every operation writes in a graph that has a loop or a branch.
-    /// Driver 580 can hang on parallel work in one.
+    /// Another such byte, for loops and branches. Driver 580 can hang on two that run side by side.
     pub(crate) const CONDITIONAL_ORDER: Self = Self::write(1, 2);
 
     const fn write(start: u64, end: u64) -> Self {

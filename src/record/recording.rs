@@ -189,6 +189,7 @@ impl Recording {
         self.begin(Kind::Conditional { form, end: 0 }, 8 + form as u64);
         self.values
             .extend([control.state, control.max_trips.into()]);
+        self.declare(Access::CONDITIONAL_ORDER);
         self.len() - 1
     }
 
@@ -375,10 +376,6 @@ impl Recording {
     pub(crate) fn arguments_mut(&mut self, index: usize) -> &mut [u64] {
         let range = self.value_range(index);
         &mut self.values[range][CONFIG_WORDS..]
-    }
-
-    pub(crate) fn has_conditional(&self) -> bool {
-        (self.operations.iter()).any(|operation| matches!(operation.kind, Kind::Conditional { .. }))
     }
 
     pub(crate) fn has_loop(&self) -> bool {

@@ -205,14 +205,12 @@ fn reason(recording: &Recording, edge: &plan::Edge) -> String {
         )
     };
     let Some((earlier, later)) = pairs.filter(|(a, b)| a.conflicts_with(b)).min_by_key(rank) else {
-        if recording.has_conditional() {
-            return "a graph with a loop or a branch keeps its order".into();
-        }
         return "enough work already runs side by side".into();
     };
     let memory = recording.describe_memory(edge.to, earlier.start.max(later.start));
     match later.usage {
         _ if earlier.is_barrier() || later.is_barrier() => "undeclared work is a barrier".into(),
+        _ if *later == Access::CONDITIONAL_ORDER => "loops and branches keep their order".into(),
         _ if !later.is_memory() => "foreign work keeps its order".into(),
         Usage::Read => format!("reads {memory}"),
         Usage::EarlyRead => format!("reads {memory} as a constant"),

@@ -228,7 +228,7 @@ fn a_branch_and_a_loop_that_share_no_memory_keep_their_order() -> Result<()> {
     assert_eq!(stream.read(&state.x)?, host::advanced(0, [1; 12]));
     let plan = graph.explain().to_string();
     assert!(
-        plan.contains("a loop or a branch keeps its order"),
+        plan.contains("loops and branches keep their order"),
         "{plan}"
     );
     Ok(())

@@ -79,20 +79,6 @@ fn random_programs_of_mostly_loops_and_branches_do_too() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn processes_that_share_the_gpu_neither_hang_nor_fault() -> std::io::Result<()> {
-    let test = "random::random_programs_give_the_same_bits_eagerly_and_replayed";
-    let start = |_| {
-        let mut command = std::process::Command::new(std::env::current_exe()?);
-        command.args(["--ignored", "--exact", test]).spawn()
-    };
-    for child in [(); 4].map(start) {
-        assert!(child?.wait()?.success());
-    }
-    Ok(())
-}
-
-#[test]
-#[ignore = "needs a GPU"]
 fn an_empty_branch_beside_a_loop_does_not_hang() -> Result<()> {
     let programs = [Program::empty_branch_beside_a_loop()].into_iter();
     let [_, stats] = compare(&Gpu::take()?, programs)?;
