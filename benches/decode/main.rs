@@ -1,15 +1,17 @@
-//! What the decode loop adds to a step, and how soon it stops, with no model in it.
+//! What the decode loop adds to a step, and how soon it stops.
 
 use cuda_replay::decode::{Config, Decoder, Request, Step};
 use cuda_replay::ops::{Draw, Rows, Sampler, Settings};
-use cuda_replay::{Buffer, Condition, Graph, LaunchConfig, Result, Stream};
+use cuda_replay::{Buffer, Condition, Graph, LaunchConfig, Queue, Result, Stream, ViewMut};
 use std::thread;
 use std::time::Instant;
 use test_support::bench::{Bench, elapsed_us, median_of};
-use test_support::kernels::toy_model::Kernels;
+use test_support::kernels::{step, toy_model};
 
 const VOCABULARY: usize = 32_000;
 const STEPS: usize = 2000;
+/// Enough that the loop does not pad a trip, which would hide what is measured.
+const FORWARD_KERNELS: usize = 16;
 
 fn main() -> Result<()> {
     let bench = Bench::from_args()?;
@@ -45,9 +47,20 @@ fn request(settings: &Settings) -> Request<'static> {
     }
 }
 
+/// A chain of kernels that leave the logits as they are.
+fn forward(kernels: &step::Kernels, q: &mut Queue, logits: ViewMut<f32>) -> Result<()> {
+    let mut first = logits.slice(..1);
+    // SAFETY: the kernel stays inside its view.
+    (0..FORWARD_KERNELS)
+        .try_for_each(|_| unsafe { kernels.bump(q, LaunchConfig::new(1, 1), &mut first, 0.0) })
+}
+
 fn step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result<f64> {
     let config = Config::new(rows, VOCABULARY, STEPS + 1);
-    let mut decoder = Decoder::new(stream, config, (), |_, (), _: Step| Ok(()))?;
+    let model = step::Kernels::load(stream.device())?;
+    let mut decoder = Decoder::new(stream, config, (), |q, (), step: Step| {
+        forward(&model, q, step.logits)
+    })?;
     median_of(9, || {
         let _readers = (0..rows)
             .map(|row| decoder.admit(stream, row, &request(settings)))
@@ -60,7 +73,10 @@ fn step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result<f64>
 /// From a reader's cancel to the end of its tokens.
 fn cancel_us(stream: &mut Stream) -> Result<f64> {
     let config = Config::new(1, VOCABULARY, 1 << 20);
-    let mut decoder = Decoder::new(stream, config, (), |_, (), _: Step| Ok(()))?;
+    let model = step::Kernels::load(stream.device())?;
+    let mut decoder = Decoder::new(stream, config, (), |q, (), step: Step| {
+        forward(&model, q, step.logits)
+    })?;
     median_of(21, || {
         let mut tokens = decoder.admit(stream, 0, &request(&Settings::greedy()))?;
         let reader = thread::spawn(move || {
@@ -77,6 +93,7 @@ fn cancel_us(stream: &mut Stream) -> Result<f64> {
 
 cuda_replay::carried! {
     struct Bare {
+        logits: Buffer<f32>,
         sampler: Sampler,
         draws: Buffer<Draw>,
         tokens: Buffer<i32>,
@@ -87,9 +104,10 @@ cuda_replay::carried! {
 
 /// A device loop that samples and feeds the tokens back, and neither streams nor can be cancelled.
 fn bare_step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result<f64> {
-    let kernels = Kernels::load(stream.device())?;
-    let logits = stream.zeros::<f32>(rows * VOCABULARY)?;
+    let kernels = toy_model::Kernels::load(stream.device())?;
+    let model = step::Kernels::load(stream.device())?;
     let mut bare = Bare {
+        logits: stream.zeros(rows * VOCABULARY)?,
         sampler: Sampler::new(stream, rows, VOCABULARY)?,
         draws: stream.zeros(rows)?,
         tokens: stream.zeros(rows)?,
@@ -107,8 +125,12 @@ fn bare_step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result
             bare,
             |bare| &mut bare.go,
             |q, bare| {
-                bare.sampler
-                    .sample(q, Rows::new(logits.view(), VOCABULARY)?, &mut bare.draws)?;
+                forward(&model, q, bare.logits.view_mut())?;
+                bare.sampler.sample(
+                    q,
+                    Rows::new(bare.logits.view(), VOCABULARY)?,
+                    &mut bare.draws,
+                )?;
                 // SAFETY: a thread for each row, and an element for each row.
                 unsafe {
                     kernels.feed_back(

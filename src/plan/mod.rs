@@ -14,7 +14,7 @@ pub(crate) use layout::Layout;
 
 use std::ops::Range;
 
-use crate::record::Recording;
+use crate::record::{Access, Command, Recording};
 use edges::Task;
 
 /// The edges of a recording, at every depth, by operation index and sorted by their targets.
@@ -29,7 +29,11 @@ impl Plan {
         while let Some(level) = levels.pop() {
             let members: Vec<_> = recording.siblings(level).collect();
             let task = |&index: &usize| Task {
-                accesses: recording.accesses_of(index),
+                accesses: match recording.command(index) {
+                    // A trip has one last operation, so that no short path leads round the loop.
+                    Command::Repeat(_) => &[Access::BARRIER],
+                    _ => recording.accesses_of(index),
+                },
                 waits: recording.waits(index),
             };
             let tasks: Vec<_> = members.iter().map(task).collect();
@@ -58,6 +62,15 @@ impl Plan {
     pub(crate) fn edges_into(&self, index: usize) -> &[Edge] {
         let rest = &self.0[self.0.partition_point(|edge| edge.to < index)..];
         &rest[..rest.iter().take_while(|edge| edge.to == index).count()]
+    }
+
+    /// For each operation, how many lie on the longest chain of edges that leads to it.
+    pub(crate) fn depths(&self, operations: usize) -> Vec<usize> {
+        let mut depths = vec![0; operations];
+        for edge in &self.0 {
+            depths[edge.to] = depths[edge.to].max(depths[edge.from] + 1);
+        }
+        depths
     }
 
     /// An order of these siblings that the edges allow, as far from program order as it can be.

@@ -144,6 +144,13 @@ fn independent_kernels_fork_and_join() {
 }
 
 #[test]
+fn depth_follows_the_longest_chain() {
+    let write = |start, len| (vec![access(start, len, Write)], None);
+    let program = vec![write(1, 1), write(1, 1), write(2, 1), write(1, 2)];
+    assert_eq!(Plan(edges_of(&program)).depths(4), [0, 1, 0, 2]);
+}
+
+#[test]
 fn an_early_read_keeps_an_ordinary_edge_from_its_writer() {
     let program = vec![
         (vec![access(1, 1, Write), access(2, 1, Write)], Some(true)),

@@ -205,7 +205,10 @@ fn reason(recording: &Recording, edge: &plan::Edge) -> String {
         )
     };
     let Some((earlier, later)) = pairs.filter(|(a, b)| a.conflicts_with(b)).min_by_key(rank) else {
-        return "enough work already runs side by side".into();
+        return match recording.command(edge.to) {
+            Command::Repeat(_) => "a trip ends after all its work".into(),
+            _ => "enough work already runs side by side".into(),
+        };
     };
     let memory = recording.describe_memory(edge.to, earlier.start.max(later.start));
     match later.usage {

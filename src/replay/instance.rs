@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::decide::{self, Action};
+use super::padding;
 use crate::Result;
 use crate::driver::{Dependency, Device, Form, Node, RawExec, RawGraph, Stream, Work};
 use crate::plan::Plan;
@@ -31,6 +32,7 @@ impl Instance {
         let mut builder = Builder {
             recording,
             plan: &plan,
+            depths: plan.depths(recording.len()),
             uploads,
             nodes: vec![None; recording.len()],
             last_nodes: vec![None; recording.len()],
@@ -94,6 +96,7 @@ fn with_work<T>(
 struct Builder<'a> {
     recording: &'a Recording,
     plan: &'a Plan,
+    depths: Vec<usize>,
     uploads: u64,
     nodes: Vec<Option<(Node, u64)>>,
     /// The node that each operation's edges leave from.
@@ -109,10 +112,7 @@ impl Builder<'_> {
         enclosing_loop: u64,
     ) -> Result<()> {
         if range.is_empty() {
-            // A body with no work, or only an empty node, can hang the driver.
-            let device = graph.device().clone();
-            // SAFETY: there are no dependencies.
-            decide::with_idle_launch(&device, |work| unsafe { graph.add_work(&[], work) })?;
+            padding::pad_empty(graph)?;
         }
         for index in self.recording.siblings(range) {
             self.last_nodes[index] = Some(self.add(graph, index, enclosing_loop)?);
@@ -121,7 +121,7 @@ impl Builder<'_> {
     }
 
     fn add(&mut self, graph: &mut RawGraph, index: usize, enclosing_loop: u64) -> Result<Node> {
-        let after: Vec<_> = (self.plan.edges_into(index).iter())
+        let mut after: Vec<_> = (self.plan.edges_into(index).iter())
             .map(|edge| Dependency {
                 node: self.last_nodes[edge.from].expect("edges point forwards"),
                 programmatic: edge.programmatic,
@@ -134,6 +134,10 @@ impl Builder<'_> {
                 return unsafe { graph.add_child(&after, &captured.graph) };
             }
             Command::Conditional(..) => graph.new_condition(false)?,
+            Command::Repeat(_) => {
+                after.extend(padding::pad_trip(graph, self.depths[index])?);
+                enclosing_loop
+            }
             _ => enclosing_loop,
         };
         let device = graph.device().clone();

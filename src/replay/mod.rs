@@ -13,6 +13,7 @@ mod frozen;
 mod instance;
 mod memory;
 mod overlap;
+mod padding;
 mod queue;
 mod replayer;
 mod slots;

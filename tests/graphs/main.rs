@@ -10,6 +10,7 @@
 
 mod branches;
 mod checking;
+mod crowding;
 mod driver;
 mod explain;
 mod frozen;

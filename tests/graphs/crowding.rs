@@ -1,0 +1,53 @@
+//! The shortest loops on a busy GPU. With no padding they fault driver 580 within a second.
+
+use std::process::Command;
+
+use cuda_replay::{Condition, Graph, Queue, Result};
+
+use crate::support::{Gpu, on_threads, scaled};
+
+const TRIPS: u32 = 40;
+
+/// Launches a loop whose trip is one small kernel, and checks that every trip ran.
+fn run_short_loops(gpu: &Gpu, launches: usize) -> Result<()> {
+    let mut stream = gpu.stream()?;
+    let never = stream.upload(&[u32::MAX])?;
+    let mut state = (stream.zeros::<u32>(1)?, Condition::new(&mut stream, 1)?);
+    let mut graph = Graph::freeze(&mut stream, &mut state, |q, state| {
+        q.repeat_while(
+            TRIPS,
+            state,
+            |(_, go)| go,
+            |q: &mut Queue, (trips, go)| gpu.count_trip(q, trips, &never, go.flag_mut()),
+        )
+    })?;
+    (0..launches).try_for_each(|_| graph.launch(&mut stream, &mut state))?;
+    assert_eq!(stream.read(&state.0)?, [TRIPS * launches as u32]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn short_loops_on_many_streams_neither_hang_nor_fault() -> Result<()> {
+    let gpu = Gpu::take()?;
+    on_threads(8, |_| run_short_loops(&gpu, scaled(1000))).map(drop)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn processes_that_share_the_gpu_neither_hang_nor_fault()
+-> std::result::Result<(), Box<dyn std::error::Error>> {
+    let (_turn, program) = (Gpu::take()?, std::env::current_exe()?);
+    let start = |test| {
+        Command::new(&program)
+            .args(["--ignored", "--exact", test])
+            .spawn()
+    };
+    let short_loops = "crowding::short_loops_on_many_streams_neither_hang_nor_fault";
+    let random = "random::random_programs_of_mostly_loops_and_branches_do_too";
+    for child in [short_loops, short_loops, short_loops, random].map(start) {
+        let status = child?.wait()?;
+        assert!(status.success(), "{status}");
+    }
+    Ok(())
+}
