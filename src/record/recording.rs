@@ -178,6 +178,7 @@ impl Recording {
             .resize(self.uploads.len().next_multiple_of(16), 0);
     }
 
+    #[inline]
     pub(crate) fn captured(&mut self, captured: Arc<Captured>) {
         let identity = Arc::as_ptr(&captured) as u64;
         self.begin(Kind::Captured(self.captured.len() as u32), identity);

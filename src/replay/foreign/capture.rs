@@ -42,12 +42,13 @@ pub struct Reading {
 }
 
 /// A capture that passed its checks.
+#[derive(Clone)]
 pub struct Replayable {
     pub captured: Arc<Captured>,
     /// Whether it may touch memory that it did not declare.
     pub barrier: bool,
-    pub unfit_for_body: Option<String>,
-    snapshot: Snapshot,
+    pub unfit_for_body: Option<Arc<str>>,
+    snapshot: Arc<Snapshot>,
 }
 
 impl Replayable {
@@ -104,7 +105,7 @@ impl Reading {
         }
     }
 
-    pub fn prepare(self, foreign: &Foreign) -> Result<Arc<Replayable>, Failure> {
+    pub fn prepare(self, foreign: &Foreign) -> Result<Replayable, Failure> {
         self.refuse_misuse()?;
         let barrier = foreign
             .accesses
@@ -115,7 +116,7 @@ impl Reading {
             return Err(Failure::Eager(problem.into()));
         }
         let unfit_for_body = (snapshot.find(|work| matches!(work, Work::Synchronize(_))))
-            .map(|node| format!("a body may not hold {}", snapshot.label(node)));
+            .map(|node| format!("a body may not hold {}", snapshot.label(node)).into());
         let captured = if snapshot
             .find(|work| matches!(work, Work::Allocate | Work::Free))
             .is_some()
@@ -126,12 +127,12 @@ impl Reading {
         } else {
             Captured::new(foreign.name, self.graph, Box::new(()))
         };
-        Ok(Arc::new(Replayable {
+        Ok(Replayable {
             captured: Arc::new(captured),
             barrier,
             unfit_for_body,
-            snapshot: self.snapshot,
-        }))
+            snapshot: Arc::new(self.snapshot),
+        })
     }
 
     fn refuse_misuse(&self) -> Result<(), Failure> {

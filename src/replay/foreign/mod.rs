@@ -11,7 +11,6 @@ mod snapshot;
 
 use std::fmt;
 use std::hash::Hash;
-use std::sync::Arc;
 
 use super::queue::{Mode, Owner, Queue};
 use crate::driver::{Arg, Event};
@@ -87,6 +86,7 @@ impl<'a> Foreign<'a> {
     }
 
     /// Adds the name and the accesses to the key.
+    #[inline]
     fn complete_key(&mut self) {
         (self.name, self.accesses.map(<[_]>::len)).hash(&mut self.key);
         for access in self.memory().iter().map(Arg::access) {
@@ -148,6 +148,14 @@ impl Queue<'_> {
         mut work: impl FnMut(CUstream) -> Result<()>,
     ) -> Result<()> {
         foreign.complete_key();
+        // Each call of a warm step ends here.
+        if foreign.has_key
+            && self.mode() == Mode::Step
+            && let Some(Entry::Captured(known)) = self.cache().get(&foreign.key)
+        {
+            let (captured, barrier) = (known.captured.clone(), known.barrier);
+            return self.append_captured(captured, foreign.memory(), barrier);
+        }
         // SAFETY: the caller's promise.
         unsafe { self.queue_foreign(&foreign, &mut work) }
     }
@@ -171,11 +179,9 @@ impl Queue<'_> {
         match found {
             Ok(replayable) => match (mode, &replayable.unfit_for_body) {
                 (Mode::Body, Some(problem)) => Err(self.refuse(&foreign.blame(problem))),
-                _ => self.append_captured(
-                    replayable.captured.clone(),
-                    foreign.memory(),
-                    replayable.barrier,
-                ),
+                _ => {
+                    self.append_captured(replayable.captured, foreign.memory(), replayable.barrier)
+                }
             },
             Err(Failure::Eager(problem)) if in_step => {
                 // SAFETY: passed on.
@@ -214,7 +220,7 @@ impl Queue<'_> {
         &mut self,
         foreign: &Foreign,
         work: Closure,
-    ) -> Result<Arc<Replayable>, Failure> {
+    ) -> Result<Replayable, Failure> {
         let (in_body, checking) = (self.mode() == Mode::Body, self.is_checking());
         let identity = &foreign.key;
         match self.cache().get(identity) {
@@ -254,7 +260,7 @@ impl Queue<'_> {
         &mut self,
         foreign: &Foreign,
         work: Closure,
-    ) -> Result<Arc<Replayable>, Failure> {
+    ) -> Result<Replayable, Failure> {
         // SAFETY: passed on.
         let reading = unsafe { Reading::take(self.device(), foreign, work) }?;
         let identity = &mut foreign.key.clone();
@@ -269,6 +275,7 @@ impl Queue<'_> {
         Ok(replayable)
     }
 
+    #[inline]
     fn cache(&mut self) -> &mut Cache {
         self.foreign_cache().expect("the queue is a Replayer's")
     }
