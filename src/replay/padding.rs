@@ -1,27 +1,25 @@
 //! Kernels that do nothing, where the driver needs a body to take some time.
 //!
-//! When a trip ends, driver 580 starts the WHILE node's own kernel again. If the run that began the
-//! trip has not retired by then, the GPU faults (Xid 13) or hangs. Work on other streams delays that
-//! run, and so does a switch to another process, each by about as long as one or two launches take.
+//! With driver 580, a WHILE node whose trips are only a few microseconds long faults the GPU (Xid 13,
+//! `INVALIDATE_ACTIVE_QMD`) or hangs it, once other streams or processes compete with it. The node's
+//! own kernel seems to be started again before its last run has retired.
 
 use super::decide;
 use crate::Result;
 use crate::driver::{Dependency, Node, RawGraph};
 
-/// A trip takes at least as long as this many launches, each after the last has finished.
-const IDLE_LAUNCHES: usize = 8;
-/// A chain of this many operations takes that long by itself, even if each starts early.
-const LONG_ENOUGH: usize = 2 * IDLE_LAUNCHES;
+/// Kernels in a row, each after the last has finished. A trip of one still faults; two did not.
+const IDLE_LAUNCHES: usize = 4;
+/// A chain of this many operations needs no padding, even if each starts early. Four do need it.
+const LONG_ENOUGH: usize = 16;
 
 /// What the end of a trip must also wait for, when `depth` operations in a row lead to it. The idle
 /// kernels run beside the trip's work, so they add nothing to a trip that takes longer.
 pub(super) fn pad_trip(body: &mut RawGraph, depth: usize) -> Result<Option<Dependency>> {
-    let count = if depth < LONG_ENOUGH {
-        IDLE_LAUNCHES
-    } else {
-        0
-    };
-    Ok(add_idle_chain(body, count)?.map(Node::into))
+    if depth >= LONG_ENOUGH {
+        return Ok(None);
+    }
+    Ok(add_idle_chain(body, IDLE_LAUNCHES)?.map(Node::into))
 }
 
 /// A body with no work, or only an empty node, can hang the driver.

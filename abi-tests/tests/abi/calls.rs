@@ -132,9 +132,40 @@ fn a_loop_is_a_while_node_with_its_context_and_the_drivers_own_body() {
         node1 in graph1: decide<<<1x1x1, 1x1x1, 0>>>(condition1, memory2+0, 128, ..
         node2 in graph1: while condition1, size 1, in context1; after node1
         node3 in graph2: add<<<1x1x1, 1x1x1, 0>>>(memory1+0, memory2+0, 0)
-        node4 in graph2: decide<<<1x1x1, 1x1x1, 0>>>(condition1, memory2+0, 128, ..
+        node4 in graph2: decide<<<1x1x1, 1x1x1, 0>>>(0, 0, 0, 3)
+        node5 in graph2: decide<<<1x1x1, 1x1x1, 0>>>(0, 0, 0, 3); after node4
+        node6 in graph2: decide<<<1x1x1, 1x1x1, 0>>>(0, 0, 0, 3); after node5
+        node7 in graph2: decide<<<1x1x1, 1x1x1, 0>>>(0, 0, 0, 3); after node6
+        node8 in graph2: decide<<<1x1x1, 1x1x1, 0>>>(condition1, memory2+0, 128, 2); after node3, programmatic; after node7
         exec1 of graph1, flags 0";
     assert_calls(work, journal);
+}
+
+#[test]
+fn a_long_trip_has_no_idle_kernels_and_ends_after_all_its_work() -> Result<()> {
+    let test = TestDriver::current();
+    let device = Device::with_driver(test.driver(), 0)?;
+    let (stream, add) = (&mut Stream::new(&device)?, Add::load(&device)?);
+    let from = stream.zeros::<u32>(1)?;
+    let mut state = (Condition::new(stream, 1)?, stream.zeros::<u32>(1)?);
+    let graph = Graph::freeze(stream, &mut state, |q, state| {
+        q.repeat_while(
+            128,
+            state,
+            |(go, _)| go,
+            |q, (go, aside)| {
+                q.fill(aside, 7)?;
+                (0..16).try_for_each(|_| add.launch(q, from.view(), go.flag_mut(), 0))
+            },
+        )
+    })?;
+    let (journal, plan) = (test.take_journal(), graph.explain().to_string());
+    assert_eq!(journal.matches("decide").count(), 2, "{journal}");
+    assert!(
+        plan.contains("after 2: a trip ends after all its work"),
+        "{plan}"
+    );
+    Ok(())
 }
 
 #[test]
