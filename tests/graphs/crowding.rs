@@ -1,8 +1,9 @@
 //! The shortest loops on a busy GPU. With no padding they fault driver 580 within a second.
 
+use std::env;
 use std::process::Command;
 
-use cuda_replay::{Condition, Graph, Queue, Result};
+use cuda_replay::{Condition, Graph, Result};
 
 use crate::support::{Gpu, on_threads, scaled};
 
@@ -18,7 +19,7 @@ fn run_short_loops(gpu: &Gpu, launches: usize) -> Result<()> {
             TRIPS,
             state,
             |(_, go)| go,
-            |q: &mut Queue, (trips, go)| gpu.count_trip(q, trips, &never, go.flag_mut()),
+            |q, (trips, go)| gpu.count_trip(q, trips, &never, go.flag_mut()),
         )
     })?;
     (0..launches).try_for_each(|_| graph.launch(&mut stream, &mut state))?;
@@ -35,19 +36,20 @@ fn short_loops_on_many_streams_neither_hang_nor_fault() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn processes_that_share_the_gpu_neither_hang_nor_fault()
--> std::result::Result<(), Box<dyn std::error::Error>> {
-    let (_turn, program) = (Gpu::take()?, std::env::current_exe()?);
-    let start = |test| {
-        Command::new(&program)
-            .args(["--ignored", "--exact", test])
-            .spawn()
-    };
+fn processes_that_share_the_gpu_neither_hang_nor_fault() -> Result<()> {
     let short_loops = "crowding::short_loops_on_many_streams_neither_hang_nor_fault";
     let random = "random::random_programs_of_mostly_loops_and_branches_do_too";
-    for child in [short_loops, short_loops, short_loops, random].map(start) {
-        let status = child?.wait()?;
-        assert!(status.success(), "{status}");
-    }
-    Ok(())
+    let tests = [short_loops, short_loops, short_loops, random];
+    let _turn = Gpu::take()?;
+    on_threads(tests.len(), |index| {
+        let mut command = Command::new(env::current_exe().unwrap());
+        let output = command
+            .args(["--ignored", "--exact", tests[index]])
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("ok. 1 passed"), "{output:?}");
+        Ok(())
+    })
+    .map(drop)
 }
