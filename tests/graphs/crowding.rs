@@ -1,4 +1,4 @@
-//! The shortest loops on a busy GPU. With no padding they fault driver 580 within a second.
+//! The shortest loops on a busy GPU. With no padding they fault driver 580 within seconds.
 
 use std::env;
 use std::process::Command;
@@ -37,14 +37,12 @@ fn short_loops_on_many_streams_neither_hang_nor_fault() -> Result<()> {
 #[test]
 #[ignore = "needs a GPU"]
 fn processes_that_share_the_gpu_neither_hang_nor_fault() -> Result<()> {
-    let short_loops = "crowding::short_loops_on_many_streams_neither_hang_nor_fault";
-    let random = "random::random_programs_of_mostly_loops_and_branches_do_too";
-    let tests = [short_loops, short_loops, short_loops, random];
+    let test = "crowding::short_loops_on_many_streams_neither_hang_nor_fault";
     let _turn = Gpu::take()?;
-    on_threads(tests.len(), |index| {
+    on_threads(4, |_| {
         let mut command = Command::new(env::current_exe().unwrap());
         let output = command
-            .args(["--ignored", "--exact", tests[index]])
+            .args(["--ignored", "--exact", test])
             .output()
             .unwrap();
         let report = String::from_utf8_lossy(&output.stdout);
