@@ -14,7 +14,7 @@ const IDLE_LAUNCHES: usize = 4;
 const LONG_ENOUGH: usize = 16;
 
 /// What the end of a trip must also wait for, when `depth` operations in a row lead to it. The idle
-/// kernels run beside the trip's work, so they add nothing to a trip that takes longer.
+/// kernels run beside the trip's work, so they add little to a trip that takes longer.
 pub(super) fn pad_trip(body: &mut RawGraph, depth: usize) -> Result<Option<Dependency>> {
     if depth >= LONG_ENOUGH {
         return Ok(None);
