@@ -21,6 +21,7 @@ mod limits;
 mod loops;
 mod misuse;
 mod modules;
+mod padding;
 mod programmatic;
 mod random;
 mod replayer;
