@@ -55,12 +55,16 @@ fn forward(kernels: &step::Kernels, q: &mut Queue, logits: ViewMut<f32>) -> Resu
         .try_for_each(|_| unsafe { kernels.bump(q, LaunchConfig::new(1, 1), &mut first, 0.0) })
 }
 
-fn step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result<f64> {
-    let config = Config::new(rows, VOCABULARY, STEPS + 1);
+type Forward = Box<dyn Fn(&mut Queue, &mut (), Step) -> Result<()>>;
+
+fn decoder(stream: &mut Stream, config: Config) -> Result<Decoder<(), Forward>> {
     let model = step::Kernels::load(stream.device())?;
-    let mut decoder = Decoder::new(stream, config, (), |q, (), step: Step| {
-        forward(&model, q, step.logits)
-    })?;
+    let pass: Forward = Box::new(move |q, (), step| forward(&model, q, step.logits));
+    Decoder::new(stream, config, (), pass)
+}
+
+fn step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result<f64> {
+    let mut decoder = decoder(stream, Config::new(rows, VOCABULARY, STEPS + 1))?;
     median_of(9, || {
         let _readers = (0..rows)
             .map(|row| decoder.admit(stream, row, &request(settings)))
@@ -72,11 +76,7 @@ fn step_us(stream: &mut Stream, rows: usize, settings: &Settings) -> Result<f64>
 
 /// From a reader's cancel to the end of its tokens.
 fn cancel_us(stream: &mut Stream) -> Result<f64> {
-    let config = Config::new(1, VOCABULARY, 1 << 20);
-    let model = step::Kernels::load(stream.device())?;
-    let mut decoder = Decoder::new(stream, config, (), |q, (), step: Step| {
-        forward(&model, q, step.logits)
-    })?;
+    let mut decoder = decoder(stream, Config::new(1, VOCABULARY, 1 << 20))?;
     median_of(21, || {
         let mut tokens = decoder.admit(stream, 0, &request(&Settings::greedy()))?;
         let reader = thread::spawn(move || {
