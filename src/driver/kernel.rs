@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::{fmt, ptr};
 
 use super::signature::{self, Parameter};
@@ -31,6 +32,7 @@ struct Function {
     types: Vec<Parameter>,
     /// Whether both the code and the GPU are new enough for a wait to be one.
     can_wait: bool,
+    last_index: AtomicU32,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -90,6 +92,7 @@ impl Kernel {
             sizes,
             types,
             can_wait: built_for >= 90 && device.properties().compute_capability.0 >= 9,
+            last_index: AtomicU32::new(0),
             _owner: owner,
         });
         let waits = false;
@@ -117,6 +120,12 @@ impl Kernel {
     #[inline]
     pub fn raw(&self) -> sys::CUfunction {
         self.function.raw.get()
+    }
+
+    /// Where the last recording to use the kernel put it. Only a guess at the next one's choice.
+    #[inline]
+    pub(crate) fn last_index(&self) -> &AtomicU32 {
+        &self.function.last_index
     }
 
     /// The size of each parameter, in bytes.

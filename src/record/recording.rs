@@ -7,6 +7,7 @@ use std::hash::BuildHasher;
 use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -135,9 +136,10 @@ impl Recording {
         waits: bool,
     ) {
         let identity = kernel.raw() as usize;
-        let index = match self.kernel_indices.get(&identity) {
-            Some(&index) => index,
-            None => self.add_kernel(kernel),
+        let guess = kernel.last_index().load(Relaxed);
+        let index = match self.kernels.get(guess as usize) {
+            Some(known) if known.raw() == kernel.raw() => guess,
+            _ => self.find_or_add_kernel(kernel),
         };
         let kind = Kind::Launch {
             kernel: index,
@@ -153,10 +155,12 @@ impl Recording {
     }
 
     #[cold]
-    fn add_kernel(&mut self, kernel: &Kernel) -> u32 {
-        let index = self.kernels.len() as u32;
-        self.kernel_indices.insert(kernel.raw() as usize, index);
-        self.kernels.push(kernel.clone());
+    fn find_or_add_kernel(&mut self, kernel: &Kernel) -> u32 {
+        let index = *(self.kernel_indices.entry(kernel.raw() as usize)).or_insert_with(|| {
+            self.kernels.push(kernel.clone());
+            self.kernels.len() as u32 - 1
+        });
+        kernel.last_index().store(index, Relaxed);
         index
     }
 
