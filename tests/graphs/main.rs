@@ -21,7 +21,6 @@ mod limits;
 mod loops;
 mod misuse;
 mod modules;
-mod padding;
 mod programmatic;
 mod random;
 mod replayer;

@@ -205,6 +205,30 @@ fn branches_have_a_body_to_a_case() {
 }
 
 #[test]
+fn an_empty_branch_gets_an_idle_kernel() {
+    let work = |stream: &mut Stream, _| {
+        let mut state = (stream.zeros::<u32>(1)?, stream.zeros::<u8>(3)?);
+        Graph::freeze(stream, &mut state, |q, state| {
+            q.run_if_else(
+                |s| s.0.view(),
+                state,
+                |q, s| q.fill(&mut s.1, 1),
+                |_, _| Ok(()),
+            )
+        })
+        .map(drop)
+    };
+    let journal = "
+        condition1 in graph1: starts at 0
+        node1 in graph1: decide<<<1x1x1, 1x1x1, 0>>>(condition1, memory1+0, ..
+        node2 in graph1: if condition1, size 2, in context1; after node1
+        node3 in graph2: fill 3x1 of 1 bytes at memory2+0 with 1 in context1
+        node4 in graph3: decide<<<1x1x1, 1x1x1, 0>>>(0, 0, 0, 3)
+        exec1 of graph1, flags 0";
+    assert_calls(work, journal);
+}
+
+#[test]
 fn a_raw_while_node_starts_true_and_is_removed_if_its_body_is_empty() {
     let work = |stream: &mut Stream, add: Add| {
         let mut graph = RawGraph::new(stream.device())?;

@@ -14,7 +14,6 @@ use super::Gpu;
 #[derive(Default)]
 pub struct Spy {
     memory_calls: AtomicUsize,
-    nodes_added: AtomicUsize,
     failing: Mutex<Option<&'static str>>,
 }
 
@@ -33,11 +32,6 @@ impl Spy {
         self.memory_calls.load(SeqCst)
     }
 
-    /// How many nodes have been added to graphs so far.
-    pub fn nodes_added(&self) -> usize {
-        self.nodes_added.load(SeqCst)
-    }
-
     /// From now on, the functions whose names start with `prefix` are out of memory.
     pub fn fail(&self, prefix: Option<&'static str>) {
         *self.failing.lock().unwrap() = prefix;
@@ -47,9 +41,6 @@ impl Spy {
         let verbs = ["Alloc", "Create", "Map", "Free"];
         if name.starts_with("cuMem") && verbs.iter().any(|verb| name.contains(verb)) {
             self.memory_calls.fetch_add(1, SeqCst);
-        }
-        if name.starts_with("cuGraphAddNode") {
-            self.nodes_added.fetch_add(1, SeqCst);
         }
         match *self.failing.lock().unwrap() {
             Some(prefix) if name.starts_with(prefix) => Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY),
